@@ -6,48 +6,28 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::fmt::Debug;
 use std::io::Read;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
-use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, recv};
+use rustix::net::{RecvFlags, recv};
 use rustix::process::{Resource, Rlimit, Signal, set_parent_process_death_signal, setrlimit};
-use serde::{Deserialize, Serialize};
 use tracing::field::Field;
 use tracing::{Level, Metadata, span};
 
 use super::Request;
 use super::facts::Fact;
-use super::gather::PROBES;
+use super::line::{ARGUMENTS, Job, Line, is_privileged};
 use super::list::{CHECKS, How};
+use super::probes::{PROBES, Probe};
 use super::proof;
-use crate::sync::lock;
-
-/// The child's `argv[0]` and `argv[1]`. The second is an option that no program would accept, and
-/// that another release of us in the same process leaves alone.
-pub const ARGUMENTS: [&str; 2] =
-    ["fanrail-doctor", concat!("--fanrail-doctor-child=", env!("CARGO_PKG_VERSION"))];
-
-#[derive(Serialize, Deserialize)]
-pub struct Job {
-    pub task: String,
-    pub request: Request,
-    pub limit: Duration,
-}
 
 /// glibc hands each initialiser the program's arguments. This one runs before those of a program
 /// that has us linked in.
 #[used]
 #[unsafe(link_section = ".init_array.00200")]
 pub static HOOK: unsafe extern "C" fn(c_int, *const *const c_char) = take_over;
-
-/// Such a process has more rights than whoever started it, and ignores `LD_PRELOAD`.
-pub fn is_privileged() -> bool {
-    // SAFETY: the call only reads the auxiliary vector.
-    unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
-}
 
 /// # Safety
 ///
@@ -65,20 +45,6 @@ unsafe extern "C" fn take_over(argc: c_int, argv: *const *const c_char) {
 fn exit(code: c_int) -> ! {
     // SAFETY: it ends the process.
     unsafe { libc::_exit(code) }
-}
-
-/// Sends a length and a value. A reader that has gone raises no signal.
-pub fn send(socket: BorrowedFd<'_>, value: &impl Serialize) -> Option<()> {
-    let body = postcard::to_stdvec(value).ok()?;
-    let frame = [&(body.len() as u32).to_le_bytes(), body.as_slice()].concat();
-    let mut rest = frame.as_slice();
-    while !rest.is_empty() {
-        match rustix::net::send(socket, rest, SendFlags::NOSIGNAL) {
-            Err(Errno::INTR) => {}
-            sent => rest = &rest[sent.ok()?..],
-        }
-    }
-    Some(())
 }
 
 /// The kernel sees to it, since a driver that hangs in the loader would stop a thread of ours too.
@@ -108,14 +74,15 @@ fn serve() -> Option<()> {
 
     end_with_parent(&socket, limit)?;
 
-    let line = Arc::new(Line { socket: Mutex::new(socket), deadline: Instant::now() + limit });
+    let line = Arc::new(Line::new(socket, limit));
     let _ = tracing::subscriber::set_global_default(Warnings(line.clone()));
     perform(&task, &request, &line)?;
-    send(lock(&line.socket).as_fd(), &None::<Fact>)
+    line.end()
 }
 
 fn perform(task: &str, request: &Request, line: &Line) -> Option<()> {
-    if let Some((_, probe)) = PROBES.iter().chain([&proof::PARTNER]).find(|it| it.0 == task) {
+    let partner: Probe = (proof::PARTNER, proof::partner);
+    if let Some((_, probe)) = PROBES.iter().chain([&partner]).find(|it| it.0 == task) {
         probe(request, line);
         return Some(());
     }
@@ -125,19 +92,6 @@ fn perform(task: &str, request: &Request, line: &Line) -> Option<()> {
     let (_, How::Try(check)) = { checks }.find(|it| it.0 == task)? else { return None };
     line.tell(Fact::Finding(check(request).unwrap_or_else(|early| early)));
     Some(())
-}
-
-/// A child's way to its parent.
-pub struct Line {
-    socket: Mutex<UnixStream>,
-    /// When the parent stops listening.
-    pub deadline: Instant,
-}
-
-impl Line {
-    pub fn tell(&self, fact: Fact) {
-        send(lock(&self.socket).as_fd(), &Some(fact));
-    }
 }
 
 /// Passes the engine's warnings on. They say why a path or a NIC was given up.

@@ -8,8 +8,15 @@ use super::gather::cuda::Cuda;
 use super::gather::fabric::{Libfabric, Offer};
 use super::gather::nvml::Managed;
 use super::gather::system::System;
-use super::proof::{Contact, Outcome, Subject};
+use super::trial::{Contact, Outcome, Subject};
 use crate::topology::{Machine, Snapshot};
+
+// The names of the probes.
+pub const SYSTEM: &str = "system";
+pub const FABRIC: &str = "fabric";
+pub const CUDA: &str = "cuda";
+pub const PATHS: &str = "paths";
+pub const PEER: &str = "peer";
 
 /// More would only repeat themselves.
 const WARNINGS_PER_PROBE: usize = 6;

@@ -1,9 +1,8 @@
 //! The parent's side of a child process: starting it, hearing it out, and ending it.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, PipeReader, Read};
-use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
@@ -15,8 +14,9 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Request;
-use super::child::{self, ARGUMENTS, HOOK, Job};
 use super::facts::Fact;
+use super::gather::files::mapped_files;
+use super::line::{self, ARGUMENTS, Job};
 
 /// How much of the end of a child's own output is kept, to explain a crash.
 const LAST_WORDS_BYTES: usize = 400;
@@ -36,18 +36,7 @@ pub struct Child {
     _folder: Option<File>,
 }
 
-pub fn mapped_files() -> Vec<(Range<usize>, PathBuf)> {
-    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
-    let parse = |line: &[u8]| {
-        let range = str::from_utf8(line.split(|&it| it == b' ').next()?).ok()?.split_once('-')?;
-        let [start, end] = [range.0, range.1].map(|it| usize::from_str_radix(it, 16).ok());
-        let path = OsStr::from_bytes(&line[line.iter().position(|&it| it == b'/')?..]);
-        Some((start?..end?, path.into()))
-    };
-    maps.split(|&it| it == b'\n').filter_map(parse).collect()
-}
-
-/// The shared library that holds the hook, unless the program itself does.
+/// The shared library that holds this code, unless the program itself does.
 fn our_library() -> io::Result<Option<PathBuf>> {
     let files = mapped_files();
     let file_at = |address: usize| {
@@ -56,8 +45,7 @@ fn our_library() -> io::Result<Option<PathBuf>> {
     };
     // SAFETY: the call only reads the auxiliary vector.
     let program = file_at(unsafe { libc::getauxval(libc::AT_ENTRY) } as usize)?;
-    // Taking its address also makes sure that a static link keeps the hook.
-    let ours = file_at(std::hint::black_box(&raw const HOOK) as usize)?;
+    let ours = file_at(our_library as *const () as usize)?;
     Ok((ours != program).then(|| ours.clone()))
 }
 
@@ -87,12 +75,12 @@ impl Child {
         let limit = deadline.saturating_duration_since(child.started);
         let job = Job { task: task.into(), request: request.clone(), limit };
         // If it has already died, `next` says how.
-        child::send(child.socket.as_fd(), &job);
+        line::send(child.socket.as_fd(), &job);
         Ok(child)
     }
 
     fn spawn(task: &str, deadline: Instant) -> io::Result<Self> {
-        if child::is_privileged() {
+        if line::is_privileged() {
             return Err(io::Error::other("this program is setuid or has file capabilities"));
         }
         // With these options the standard library uses `posix_spawn`, which runs no fork handler.

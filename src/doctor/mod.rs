@@ -20,11 +20,14 @@ mod folder;
 mod gather;
 mod judge;
 mod launch;
+mod line;
 mod list;
+mod probes;
 mod proof;
 mod runner;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -88,6 +91,8 @@ impl Doctor {
         };
         // An engine in this process would share the copy that is already here.
         request.settings.libfabric = request.settings.libfabric.or(request.loaded.first().cloned());
+        // Taking its address makes a static link keep the hook.
+        std::hint::black_box(&raw const child::HOOK);
         runner::run(request, list::CHECKS, runner::TIME_LIMIT)
     }
 

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use super::Request;
 use super::check::{Diagnosis, Finding, fail};
 use super::facts::{Fact, Facts};
-use super::gather::PROBES;
 use super::launch::Child;
 use super::list::{Entry, How};
+use super::probes::PROBES;
 use crate::process;
 
 /// Leaves time, of the 20 s that are promised, to end the children and to judge.

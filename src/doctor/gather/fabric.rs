@@ -5,11 +5,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::files::mapped_files;
 use super::{function, load};
-use crate::doctor::child::Line;
-use crate::doctor::facts::Fact;
-use crate::doctor::launch::mapped_files;
-use crate::doctor::{Request, proof};
 use crate::engine::{Settings, choose_provider, usable};
 use crate::error::Result;
 use crate::fabric::{Abilities, Library};
@@ -62,21 +59,7 @@ pub fn loaded_copies() -> Vec<PathBuf> {
     paths
 }
 
-pub fn probe(request: &Request, line: &Line) {
-    let settings = &request.settings;
-    let library = Library::load(settings.libfabric.as_deref());
-    line.tell(Fact::Libfabric(library.clone().map(describe).map_err(|why| why.to_string())));
-    if library.is_err() {
-        return;
-    }
-    let offer = offer(settings);
-    line.tell(Fact::Offer(offer.clone().map_err(|why| why.to_string())));
-    if let Ok(offer) = offer {
-        proof::nics(settings, &offer, line);
-    }
-}
-
-fn describe(library: &Library) -> Libfabric {
+pub fn describe(library: &Library) -> Libfabric {
     let (files, code) = (mapped_files(), library.getinfo as usize);
     let path = files.iter().find(|it| it.0.contains(&code)).map(|it| it.1.clone());
     let path = path.unwrap_or_default();
@@ -104,8 +87,9 @@ fn describe(library: &Library) -> Libfabric {
 
 /// Accepts emulation, so that it can be reported.
 pub fn offer(settings: &Settings) -> Result<Offer> {
-    let settings = Settings { allow_emulation: true, ..proof::visiting(settings) };
-    let provider = choose_provider(&settings, None)?;
+    let settings = Settings { allow_emulation: true, ..settings.clone() };
+    let listen = settings.listen.as_ref().and_then(|it| it.parse().ok());
+    let provider = choose_provider(&settings, listen)?;
     let nics = usable(&provider, &settings.nics)?;
     let nics = nics.iter().map(|it| Nic { name: it.name.clone(), pci: it.pci });
     Ok(Offer {

@@ -1,33 +1,13 @@
-//! The probes. Each runs in a child process, and reports what it sees without judging it.
-//!
-//! They are few, because each process that starts CUDA on eight GPUs slows the others.
+//! Reads what the kernel and the drivers say, without judging it.
 
 pub mod cuda;
 pub mod fabric;
+pub mod files;
 pub mod nvml;
 pub mod pci;
 pub mod system;
 
 use std::ffi::{CStr, c_void};
-
-use super::child::Line;
-use super::{Request, proof};
-
-pub type Probe = (&'static str, fn(&Request, &Line));
-
-pub const SYSTEM: &str = "system";
-pub const FABRIC: &str = "fabric";
-pub const CUDA: &str = "cuda";
-pub const PATHS: &str = "paths";
-pub const PEER: &str = "peer";
-
-pub const PROBES: [Probe; 5] = [
-    (SYSTEM, system::probe),
-    (FABRIC, fabric::probe),
-    (CUDA, cuda::probe),
-    (PATHS, proof::paths),
-    (PEER, proof::peer),
-];
 
 /// Loads a vendor's library for good.
 fn load(name: &CStr) -> Option<*mut c_void> {

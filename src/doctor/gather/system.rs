@@ -1,15 +1,11 @@
 //! What the kernel's files say of the machine and of this process's limits.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::files::{entries, text};
 use super::pci::{self, Function};
-use crate::doctor::Request;
-use crate::doctor::child::Line;
-use crate::doctor::facts::Fact;
-use crate::topology::Snapshot;
 
 const CAP_IPC_LOCK: u64 = 1 << 14;
 const PEER_MEMORY_MODULES: [&str; 3] = ["efa_nv_peermem", "nvidia_peermem", "nv_peer_mem"];
@@ -44,22 +40,6 @@ pub struct System {
     /// The paravirtual GPU of WSL and Hyper-V.
     pub has_dxg_device: bool,
     pub functions: Vec<Function>,
-}
-
-pub fn probe(_: &Request, line: &Line) {
-    line.tell(Fact::System(Box::new(System::read(Path::new("/")))));
-    line.tell(Fact::Topology(Snapshot::take().map_err(|why| why.to_string())));
-}
-
-pub fn text(path: impl AsRef<Path>) -> String {
-    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).trim().into()
-}
-
-pub fn entries(folder: impl AsRef<Path>) -> Vec<PathBuf> {
-    let mut paths: Vec<_> =
-        fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path()).collect();
-    paths.sort();
-    paths
 }
 
 /// The words after `label` on the first line that starts with it.

@@ -2,8 +2,7 @@
 
 use super::{count, grouped, is_at_least, list};
 use crate::doctor::check::{Finding, Status, Verdict, fail, pass, warn};
-use crate::doctor::facts::Facts;
-use crate::doctor::gather::FABRIC;
+use crate::doctor::facts::{FABRIC, Facts};
 use crate::doctor::gather::pci::{Function, Role};
 
 /// Why a process could not use this device, if sysfs and `/dev` show it.

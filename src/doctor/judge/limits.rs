@@ -3,7 +3,7 @@
 use super::{count, size};
 use crate::doctor::check::{Finding, Verdict, fail, pass, warn};
 use crate::doctor::facts::Facts;
-use crate::doctor::proof::Outcome;
+use crate::doctor::trial::Outcome;
 
 pub(super) fn met_the_lock_limit(outcome: &Outcome) -> bool {
     matches!(outcome, Outcome::Failed(why) if why.contains("locked-memory limit") && !why.contains("is unlimited"))

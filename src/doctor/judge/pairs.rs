@@ -3,9 +3,8 @@
 use super::hypervisor::Hypervisor;
 use super::{each_gpu, grouped, proof};
 use crate::doctor::check::{Finding, Verdict, pass, warn};
-use crate::doctor::facts::Facts;
-use crate::doctor::gather::CUDA;
-use crate::doctor::proof::{Outcome, Subject};
+use crate::doctor::facts::{CUDA, Facts};
+use crate::doctor::trial::{Outcome, Subject};
 use crate::gpu::describe::Gpu;
 
 fn outcome<'a>(facts: &'a Facts, from: &Gpu, to: &Gpu) -> &'a Outcome {

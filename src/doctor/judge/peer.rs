@@ -5,9 +5,8 @@ use super::proof::{
 };
 use super::{count, grouped};
 use crate::doctor::check::{Finding, Verdict, fail, pass, skip, warn};
-use crate::doctor::facts::Facts;
-use crate::doctor::gather::PEER;
-use crate::doctor::proof::{Contact, Outcome, Subject};
+use crate::doctor::facts::{Facts, PEER};
+use crate::doctor::trial::{Contact, Outcome, Subject};
 use crate::types::Device;
 
 const FIREWALL: &str = "The provider connects both ways, on ports of its own. Allow all TCP ports \

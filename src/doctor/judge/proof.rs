@@ -5,9 +5,8 @@ use super::hypervisor::Hypervisor;
 use super::limits::met_the_lock_limit;
 use super::{count, grouped, list, see};
 use crate::doctor::check::{Finding, Status, Verdict, fail, pass, skip, warn};
-use crate::doctor::facts::Facts;
-use crate::doctor::gather::{FABRIC, PATHS, PEER};
-use crate::doctor::proof::{Outcome, PAGES, Subject};
+use crate::doctor::facts::{CUDA, FABRIC, Facts, PATHS, PEER};
+use crate::doctor::trial::{Outcome, PAGES, Subject};
 use crate::types::{Device, Path};
 
 pub(super) const SECURITY_GROUP: &str = "On AWS, the security group needs a rule that allows all traffic from \
@@ -45,7 +44,7 @@ fn probe_of(subject: &Subject) -> &'static str {
         Subject::Nic { .. } => FABRIC,
         Subject::Path { is_remote: false, .. } => PATHS,
         Subject::Path { .. } | Subject::Route { .. } => PEER,
-        Subject::Pair { .. } => crate::doctor::gather::CUDA,
+        Subject::Pair { .. } => CUDA,
     }
 }
 

@@ -2,8 +2,7 @@
 
 use super::list;
 use crate::doctor::check::{Finding, Verdict, fail, pass, skip, warn};
-use crate::doctor::facts::Facts;
-use crate::doctor::gather::FABRIC;
+use crate::doctor::facts::{FABRIC, Facts};
 
 const INSTALL: &str =
     "Install AWS's current EFA software, or set FANRAIL_LIBFABRIC to such a libfabric.";

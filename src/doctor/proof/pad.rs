@@ -1,7 +1,7 @@
 //! A small region, the pattern that fills it, and one exchange of it with an owner.
 
 use super::stand::Stand;
-use super::{Outcome, PAGES};
+use crate::doctor::trial::{Outcome, PAGES};
 use crate::engine::{Peer, Region, RemoteRegion};
 use crate::error::{Result, err};
 use crate::layout::Pages;

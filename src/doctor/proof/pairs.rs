@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use super::pad::{self, BYTES, new_seed, pattern};
-use super::{Outcome, Subject};
-use crate::doctor::child::Line;
+use crate::doctor::line::Line;
+use crate::doctor::trial::{Outcome, Subject};
 use crate::engine::Settings;
 use crate::error::{Error, Result};
 use crate::gpu::Kernels;

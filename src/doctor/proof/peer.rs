@@ -3,39 +3,21 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::sync::Mutex;
 
-use serde::{Deserialize, Serialize};
-
+use super::PATIENCE;
 use super::listener::{Answer, Ask, SIGN};
 use super::stand::{self, Post, Stand};
 use super::visit::{Visit, ask, garbled, try_paths};
-use super::{Outcome, PATIENCE, Subject, visiting, without_advice};
 use crate::doctor::Request;
-use crate::doctor::child::Line;
 use crate::doctor::facts::Fact;
 use crate::doctor::gather::fabric;
+use crate::doctor::line::Line;
+use crate::doctor::trial::{Contact, Outcome, Subject, without_advice};
 use crate::engine::{Settings, dial, resolve};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::WORKERS;
 use crate::sync::lock;
 use crate::types::{Device, Path};
 use crate::wire::Address;
-
-/// How far we got with the peer.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Contact {
-    Misspelt(String),
-    /// TCP did not connect, or something else answered.
-    NoEngine(String),
-    /// We could not start an engine.
-    NotTried(String),
-    Refused(String),
-    /// TCP gave us its address, and the fabric gave nothing.
-    Silent(String),
-    Made {
-        name: String,
-        is_doctor: bool,
-    },
-}
 
 /// The address from which this machine would reach the peer. Connecting a UDP socket sends nothing.
 fn source_towards(target: &str) -> Option<IpAddr> {
@@ -84,7 +66,7 @@ fn meet(
 
 pub fn peer(request: &Request, line: &Line) {
     let Some(target) = &request.peer else { return };
-    let mut settings = visiting(&request.settings);
+    let mut settings = stand::visiting(&request.settings);
     if !settings.is_efa() && settings.bind.is_none_or(|ip| ip.is_unspecified()) {
         settings.bind = source_towards(target).or(settings.bind);
     }

@@ -1,28 +1,31 @@
 //! The visitor's side of trials with a [`Listener`]: a child for the paths, or the peer.
 
+use super::PATIENCE;
 use super::listener::{Answer, Ask, Listener};
 use super::pad::Pad;
 use super::stand::{self, Stand};
-use super::{Outcome, PATIENCE, Subject};
 use crate::doctor::Request;
-use crate::doctor::child::Line;
 use crate::doctor::facts::Fact;
-use crate::doctor::gather::{Probe, cuda};
+use crate::doctor::gather::cuda;
 use crate::doctor::launch::Child;
+use crate::doctor::line::Line;
+use crate::doctor::trial::{Outcome, Subject};
 use crate::engine::{Peer, RemoteRegion, Settings};
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::types::{Device, Path};
 use crate::wire::Address;
 
+pub const PARTNER: &str = "partner";
+
 /// A second process on this machine, since the local path differs within one.
-pub const PARTNER: Probe = ("partner", |request, line| {
+pub fn partner(request: &Request, line: &Line) {
     let listener = Listener::start(&request.settings, None);
     line.tell(Fact::Partner(listener.as_ref().map(Listener::address).map_err(Error::to_string)));
     // Its parent ends it.
     loop {
         std::thread::park();
     }
-});
+}
 
 pub fn ask(front: &Peer, ask: &Ask) -> Result<Answer> {
     front.send(&postcard::to_stdvec(ask).expect("requests always encode"))?;
@@ -126,7 +129,7 @@ pub fn try_paths(
 }
 
 pub fn paths(request: &Request, line: &Line) {
-    let mut partner = Child::start(PARTNER.0, request, line.deadline);
+    let mut partner = Child::start(PARTNER, request, line.deadline);
     let listener = || loop {
         match partner.as_mut().map_err(|why| why.clone()).and_then(Child::next) {
             Ok(Some(Fact::Partner(address))) => {

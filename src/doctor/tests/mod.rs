@@ -18,7 +18,7 @@ use super::gather::fabric::{Libfabric, Nic, Offer};
 use super::gather::nvml::{self, Managed};
 use super::gather::system::System;
 use super::list::CHECKS;
-use super::proof::{Outcome, Subject};
+use super::trial::{Outcome, Subject};
 use super::{Diagnosis, Status, runner};
 use crate::fabric::Abilities;
 use crate::gpu::describe::Gpu;

@@ -1,8 +1,8 @@
 //! What is made of the trials' outcomes.
 
 use super::*;
-use crate::doctor::gather::{CUDA, FABRIC};
-use crate::doctor::proof::Contact;
+use crate::doctor::facts::{CUDA, FABRIC};
+use crate::doctor::trial::Contact;
 
 const LOST: Outcome = Outcome::Lost { written: 32, read: 0 };
 
