@@ -10,6 +10,7 @@ use crate::layout::Layout;
 use crate::ordering::{Counter, CudaEvent, CudaStream};
 use crate::peer::{Peer, RemoteRegion};
 use crate::region::Region;
+use crate::ticket::Ticket;
 use crate::transfer::Transfer;
 use crate::values::{self, Seconds, Whole};
 
@@ -128,6 +129,11 @@ impl TransferBuilder {
         for (name, value) in keywords.into_iter().flatten() {
             match name.extract()? {
                 "and_" => and = value.extract::<Option<_>>()?.unwrap_or_default(),
+                "ticket" if value.is_instance_of::<Ticket>() => {
+                    return Err(wrong_type(
+                        "`ticket` takes the `id` of a Ticket that the peer has made",
+                    ));
+                }
                 "ticket" => ticket = value.extract()?,
                 name => options.set(name, &value)?,
             }

@@ -81,21 +81,36 @@ impl Pages {
         page_bytes: Whole,
         src: &Bound<'_, PyAny>,
         dst: &Bound<'_, PyAny>,
-        strides: Option<(Whole, Whole)>,
-        offsets: Option<(Whole, Whole)>,
-        layers: Option<(Whole, Whole, Whole)>,
+        strides: Option<&Bound<'_, PyAny>>,
+        offsets: Option<&Bound<'_, PyAny>>,
+        layers: Option<&Bound<'_, PyAny>>,
     ) -> Result<PyClassInitializer<Self>> {
         let (src, dst) = (Indices::read(src, "src")?, Indices::read(dst, "dst")?);
         let mut pages = fanrail::Pages::new(page_bytes.size(), src, dst);
-        if let Some((src, dst)) = strides {
-            pages = pages.strides(src.size(), dst.size());
+        if let Some([src, dst]) = sizes(strides, "strides", ["src", "dst"])? {
+            pages = pages.strides(src, dst);
         }
-        if let Some((src, dst)) = offsets {
-            pages = pages.offsets(src.size(), dst.size());
+        if let Some([src, dst]) = sizes(offsets, "offsets", ["src", "dst"])? {
+            pages = pages.offsets(src, dst);
         }
-        if let Some((count, src, dst)) = layers {
-            pages = pages.layers(count.size(), src.size(), dst.size());
+        if let Some([count, src, dst]) =
+            sizes(layers, "layers", ["count", "src_stride", "dst_stride"])?
+        {
+            pages = pages.layers(count, src, dst);
         }
         Ok(PyClassInitializer::from(Layout(pages.into())).add_subclass(Self))
     }
+}
+
+/// An optional tuple or list with a number for each of `fields`.
+fn sizes<const N: usize>(
+    value: Option<&Bound<'_, PyAny>>,
+    name: &str,
+    fields: [&str; N],
+) -> Result<Option<[usize; N]>> {
+    let read = |value: &Bound<'_, PyAny>| match value.len() {
+        Ok(len) if len == N => Ok(value.extract::<[Whole; N]>()?.map(Whole::size)),
+        _ => Err(wrong_type(format!("`{name}` takes ({})", fields.join(", ")))),
+    };
+    value.map(read).transpose()
 }

@@ -92,6 +92,12 @@ def test_bad_indices_are_refused(indices, error, message):
         Pages(1, indices, [0])
 
 
+@pytest.mark.parametrize("value", [4, (4, 1), [4, 1, 1, 1]])
+def test_layers_of_the_wrong_shape_are_refused_with_the_right_one(value):
+    with pytest.raises(TypeError, match=r"`layers` takes \(count, src_stride, dst_stride\)"):
+        Pages(1, [0], [0], layers=value)
+
+
 def test_a_layout_that_does_not_fit_is_refused_at_submit(move):
     with pytest.raises(OutOfRangeError, match="page 128"):
         move(Pages(1, [0], [128]))

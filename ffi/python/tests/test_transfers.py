@@ -209,3 +209,8 @@ def test_a_closed_engine_fails_every_call(engine, link):
     with pytest.raises(fanrail.ClosedError):
         link.peer.write(link.local, link.remote, Layout.range(0, 0, 1))
     link.local.close()
+
+
+def test_a_ticket_in_place_of_its_id_is_refused(link):
+    with link.peer.ticket() as ticket, pytest.raises(TypeError, match="`id` of a Ticket"):
+        link.peer.write(link.local, link.remote, Layout.range(0, 0, 1), ticket=ticket)
