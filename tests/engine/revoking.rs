@@ -1,7 +1,7 @@
 //! Taking pages back from live, frozen, cut-off and dead peers, and ending transfers early.
 
 use fanrail::ErrorKind::*;
-use fanrail::{Access, Device, Layout, Path, PeerState, Priority, TicketOptions};
+use fanrail::{Access, Device, Engine, Layout, Path, PeerState, Priority, TicketOptions};
 use serde::{Deserialize, Serialize};
 
 use crate::harness::*;
@@ -97,6 +97,24 @@ fn a_frozen_peer_never_writes_pages_that_were_taken_back(setup: &Setup) {
             (0..=at).for_each(|at| owner.check_canary(at));
         }
     });
+}
+
+on!(pages_come_back_when_the_nic_is_out_of_queue_pairs: efa_direct);
+fn pages_come_back_when_the_nic_is_out_of_queue_pairs(setup: &Setup) {
+    let (owner, sender) = strict(setup).rails(1).with("FANRAIL_PIN", 0).pair();
+    owner.run(|_| {
+        let others = std::iter::from_fn(|| Engine::builder().build().ok());
+        assert!(others.take(256).map(std::mem::forget).count() < 256);
+    });
+    // Each parks a number, so the few that are left run out.
+    for at in 0..5 {
+        sender.flood(&owner, at, owner.grant(&sender));
+        sender.freeze();
+        take_back(&owner, "sender", at, Way::Revoke);
+        sender.thaw();
+        hear_and_resume(&owner, &sender, Way::Revoke);
+        (0..=at).for_each(|at| owner.check_canary(at));
+    }
 }
 
 on!(pages_come_back_from_a_dead_peer: tcp, newer_tcp, efa_direct, efa, packed, staged, local);

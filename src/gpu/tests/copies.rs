@@ -149,7 +149,7 @@ fn a_full_queue_refuses_and_dropping_waits() {
 }
 
 #[test]
-fn a_fault_becomes_an_error() {
+fn a_fault_fails_its_launch_and_every_later_one() {
     let Some(_gpu) = take_gpu() else { return };
     if parents_word().is_none() {
         return run_in_child("", &[]);
@@ -157,4 +157,7 @@ fn a_fault_becomes_an_error() {
     let mut kernels = Kernels::new(0, DEFAULT_BLOCKS).unwrap();
     launch_range(&mut kernels, 16, 4096, 16);
     eventually(|| kernels.finished().inspect(|&done| assert_eq!(done, 0)).is_err());
+    let fault = kernels.finished().unwrap_err().to_string();
+    // SAFETY: no memory is named.
+    assert_eq!(unsafe { kernels.launch(&[]) }.unwrap_err().to_string(), fault);
 }
