@@ -1,5 +1,7 @@
 """Run by `make test-vllm`. Starting a server is the slow part, so each file shares its own."""
 
+import types
+
 import pytest
 from servers import ROOT, Server, prompt
 
@@ -19,3 +21,10 @@ def expected():
 def soft_efa():
     if (reason := ROOT / "build/soft-efa.skipped").exists():
         pytest.skip(f"set-up skipped soft-efa: {reason.read_text().strip()}")
+
+
+@pytest.fixture
+def no_model(monkeypatch):
+    """The attention backend is known only once a model has been loaded."""
+    backend = types.SimpleNamespace(get_name=lambda: "FLASH_ATTN")
+    monkeypatch.setattr("fanrail.vllm._cache.get_current_attn_backends", lambda _: [backend])
