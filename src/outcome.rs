@@ -14,6 +14,8 @@ const SPIN: Nanos = 60 * MICROSECOND;
 /// Runs on an engine thread, so it is always our own code.
 type Hook<T> = Box<dyn FnOnce(Result<T>) + Send>;
 
+type Step = Box<dyn FnOnce() -> Result<()> + Send>;
+
 struct Cell<T> {
     is_set: AtomicBool,
     state: Mutex<State<T>>,
@@ -24,6 +26,7 @@ struct State<T> {
     result: Option<Result<T>>,
     /// Takes the place of a success.
     spoiler: Option<Error>,
+    first: Option<Step>,
     has_sleeper: bool,
     hooks: Vec<Hook<T>>,
 }
@@ -36,8 +39,13 @@ pub struct Promise<T: Clone>(Option<Arc<Cell<T>>>);
 pub struct Outcome<T>(Arc<Cell<T>>);
 
 pub fn promise<T: Clone>() -> (Promise<T>, Outcome<T>) {
-    let state =
-        Mutex::new(State { result: None, spoiler: None, has_sleeper: false, hooks: Vec::new() });
+    let state = Mutex::new(State {
+        result: None,
+        spoiler: None,
+        first: None,
+        has_sleeper: false,
+        hooks: Vec::new(),
+    });
     let cell = Arc::new(Cell { is_set: AtomicBool::new(false), state, changed: Condvar::new() });
     (Promise(Some(cell.clone())), Outcome(cell))
 }
@@ -61,7 +69,9 @@ impl<T: Clone> Drop for Promise<T> {
 impl<T: Clone> Cell<T> {
     fn set(&self, result: Result<T>) {
         let mut state = lock(&self.state);
-        let result = result.and_then(|value| state.spoiler.take().map_or(Ok(value), Err));
+        let stumble = state.first.take().and_then(|step| step().err());
+        let result =
+            result.and_then(|value| state.spoiler.take().or(stumble).map_or(Ok(value), Err));
         // Before the hooks, so that whoever they wake waits for the lock and finds the result.
         self.is_set.store(true, Ordering::Release);
         for hook in state.hooks.drain(..) {
@@ -108,6 +118,12 @@ impl<T: Clone> Outcome<T> {
         lock(&self.0.state).spoiler = Some(error);
     }
 
+    /// Runs `step` before anyone sees the result, which has yet to be set. Its error takes the place
+    /// of a success.
+    pub fn first(&self, step: impl FnOnce() -> Result<()> + Send + 'static) {
+        lock(&self.0.state).first = Some(Box::new(step));
+    }
+
     /// Calls `hook` with the result, now if there is one.
     pub fn then(&self, hook: impl FnOnce(Result<T>) + Send + 'static) {
         let mut state = lock(&self.0.state);
@@ -139,4 +155,27 @@ pub fn all<T: Clone + Send + 'static>(outcomes: Vec<Outcome<T>>) -> Outcome<Vec<
         outcome.then(move |result| lock(&tally).1[index] = Some(result));
     }
     all
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::ErrorKind;
+
+    #[test]
+    fn the_first_step_comes_before_the_hooks_and_fails_only_a_success() {
+        let revoked = Err(err!(Revoked, "it was revoked"));
+        for (result, seen) in [(Ok(()), ErrorKind::Cuda), (revoked, ErrorKind::Revoked)] {
+            let ((promise, outcome), (say, said)) = (promise(), std::sync::mpsc::channel());
+            let hook = say.clone();
+            outcome.then(move |result| hook.send(result.err().map(|it| it.kind())).unwrap());
+            outcome.first(move || {
+                say.send(None).unwrap();
+                Err(err!(Cuda, "it cannot flush"))
+            });
+            promise.keep(result);
+            assert_eq!(said.try_iter().collect::<Vec<_>>(), [None, Some(seen)]);
+            assert_eq!(outcome.wait().unwrap_err().kind(), seen);
+        }
+    }
 }

@@ -110,6 +110,13 @@ impl Builder {
         self
     }
 
+    /// Flushes the NICs' writes to every GPU before each outcome, and not only where CUDA asks for
+    /// it. A GPU that is flushed has no packed path. The default is false.
+    pub fn flush(mut self, always: bool) -> Self {
+        self.settings.flush = always;
+        self
+    }
+
     /// Whether GPU memory that the NICs cannot reach may go through host memory. The default is to
     /// allow that only if a provider other than EFA is named.
     pub fn staged(mut self, allow: bool) -> Self {

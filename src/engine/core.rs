@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use super::crew::Crew;
 use super::exporter;
+use super::flush::Flushed;
 use super::hub::{self, Mail};
 use super::inbox::Inbox;
 use super::listener::Ports;
@@ -44,6 +45,7 @@ pub struct Core {
     pub badge: Option<Badge>,
     pub hub: Arc<Mailbox<Mail>>,
     pub crew: Crew,
+    pub flushed: Flushed,
     pub roster: Roster,
     pub inbox: Inbox,
     pub transfers: Arc<Quota>,
@@ -131,6 +133,7 @@ impl Core {
             badge,
             hub,
             crew,
+            flushed: Flushed::default(),
             roster: Roster::default(),
             inbox: Inbox::default(),
             transfers: Arc::default(),

@@ -27,7 +27,6 @@ pub struct Worker {
     pub mailbox: Arc<Mailbox<Request>>,
     pub kit: Kit,
     pub wire: Wire,
-    pub needs_flush: bool,
     /// Set if it has copy kernels: whether they run while the application's streams wait.
     kernels_are_independent: Option<bool>,
     domains: Outcome<Vec<Arc<Domain>>>,
@@ -183,7 +182,6 @@ impl Crew {
             self.settings.nic_mops,
             self.is_efa,
         );
-        let needs_flush = gpu.map_or(Ok(false), |gpu| gpu::needs_flush(Device::Cuda(gpu)))?;
         let (kernels, kernels_are_independent) = gpu.and_then(|gpu| self.load_kernels(gpu)).unzip();
         let kernels = gpu.zip(kernels);
         let mut threads = lock(&self.threads);
@@ -208,7 +206,6 @@ impl Crew {
             mailbox: started.mailbox,
             kit: Kit::default(),
             wire,
-            needs_flush,
             kernels_are_independent,
             domains: started.domains,
         }))

@@ -4,10 +4,11 @@ use std::fmt;
 use std::sync::{Arc, LazyLock};
 
 use super::transfer::Carrier;
+use super::transfer_builder::Draft;
 use super::{Core, Engine, Region, Transfer, TransferBuilder};
 use crate::clock::{self, Nanos};
 use crate::error::{Result, err};
-use crate::files::{self, Errand, Job, OpenFile, Part, Route, Station, Tensor, Users, Walk, gds};
+use crate::files::{self, Errand, Job, OpenFile, Part, Route, Station, Tensor, Walk, gds};
 use crate::layout::Layout;
 use crate::limits::TRANSFERS;
 use crate::outcome;
@@ -47,18 +48,6 @@ pub struct File {
     /// The settings for regions that have no engine.
     deadline: Nanos,
     sms: u32,
-}
-
-/// What a builder gathers of a transfer with a file.
-#[derive(Default)]
-pub struct Draft {
-    parts: Vec<Part>,
-    device: Option<Device>,
-    regions: Vec<Arc<Users>>,
-    engines: Vec<Arc<Core>>,
-    /// Of the furthest piece, in the file.
-    end: usize,
-    is_durable: bool,
 }
 
 impl File {

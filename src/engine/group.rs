@@ -97,6 +97,7 @@ impl Group {
             let (core, id, round) =
                 (peer.core().clone(), peer.key(), (self.name, peer.next_round(self.name)));
             let (promise, met) = outcome::promise();
+            core.flushed.flush_before(&met);
             core.command(Command::Barrier(id, round, deadline, promise));
             outcome::all(std::mem::take(transfers)).then(move |results| {
                 core.command(Command::Arrive(

@@ -98,22 +98,6 @@ impl Gate for Conditions {
 }
 
 impl Core {
-    /// Where a GPU needs it, makes the NIC's writes visible to it before anyone sees the outcome.
-    pub(super) fn flush_before(&self, outcome: &Outcome<Report>) {
-        let needs_it = |worker: &&super::crew::Worker| worker.needs_flush;
-        let gpus: Vec<u32> =
-            self.crew.iter().filter(needs_it).filter_map(|it| it.info.gpu).collect();
-        if !gpus.is_empty() {
-            outcome.then(move |_| {
-                if let Err(error) =
-                    gpus.into_iter().try_for_each(|gpu| gpu::flush(Device::Cuda(gpu)))
-                {
-                    tracing::error!("{error}");
-                }
-            });
-        }
-    }
-
     /// # Safety
     ///
     /// `stream` is a live stream.

@@ -14,7 +14,7 @@ use crate::shard::Tuning;
 use crate::types::GpuRegistration;
 
 /// As a variable, each is `FANRAIL_` and the name in capitals.
-pub const NAMES: [&str; 28] = [
+pub const NAMES: [&str; 29] = [
     "provider",
     "fabric",
     "libfabric",
@@ -24,6 +24,7 @@ pub const NAMES: [&str; 28] = [
     "nics",
     "pin",
     "gpu_registration",
+    "flush",
     "staged",
     "local",
     "ring",
@@ -64,6 +65,7 @@ pub struct Settings {
     pub nics: Nics,
     pub pin: bool,
     pub gpu_registration: GpuRegistration,
+    pub flush: bool,
     pub staged: Option<bool>,
     pub local: Option<bool>,
     pub ring: Option<usize>,
@@ -94,6 +96,7 @@ impl Default for Settings {
             nics: Nics::All,
             pin: true,
             gpu_registration: GpuRegistration::Auto,
+            flush: false,
             staged: None,
             local: None,
             ring: None,
@@ -260,6 +263,7 @@ impl Settings {
                     _ => Err("auto, dma_buf or address")?,
                 }
             }
+            "flush" => self.flush = flag(&word)?,
             "staged" => self.staged = Some(flag(&word)?),
             "local" => self.local = Some(flag(&word)?),
             "ring" => {

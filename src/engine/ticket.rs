@@ -75,7 +75,7 @@ impl Ticket {
             permit.ok_or_else(|| err!(QueueFull, "{TICKETS} tickets to this peer are open"))?;
         let (core, (promise, outcome)) = (peer.core().clone(), outcome::promise());
         outcome.then(|_| drop(permit));
-        core.flush_before(&outcome);
+        core.flushed.flush_before(&outcome);
         let (id, made_at) = (core.next_ticket(), clock::now());
         let deadline = options.deadline.map_or(NEVER, |limit| made_at + clock::nanos(limit));
         core.command(Command::Grant(

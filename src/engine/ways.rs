@@ -59,7 +59,8 @@ pub unsafe fn register(core: &Core, span: Span, workers: &[&Worker]) -> Result<V
         unsafe { Registration::new(&worker.domains()?, span, core.settings.gpu_registration) }
     });
     let may_stage = span.device != Device::Host && core.settings.may_stage();
-    match each.collect() {
+    let flushable = |all| core.flushed.add(span.device, core.settings.flush).map(|()| all);
+    match each.collect::<Result<_>>().and_then(flushable) {
         Err(why)
             if may_stage && slot_bytes(core, span.device, workers, RingKind::Host).is_some() =>
         {
@@ -81,7 +82,7 @@ pub fn open(core: &Core, id: RegionId, span: &Span, workers: &[&Worker], direct:
     let slot_bytes = [
         ring(!is_gpu || core.settings.may_stage(), RingKind::Host),
         // A kernel empties a slot as soon as the NIC has filled it, with no flush between.
-        ring(is_gpu && direct && !workers.iter().any(|it| it.needs_flush), RingKind::Gpu),
+        ring(is_gpu && direct && !core.flushed.has(span.device), RingKind::Gpu),
     ];
     let badge =
         core.badge.as_ref().filter(|_| workers.iter().all(|worker| worker.can_copy(span.device)));

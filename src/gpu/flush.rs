@@ -1,7 +1,7 @@
 //! Making a NIC's writes to GPU memory visible to kernels.
 
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING;
-use cudarc::driver::sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER;
+use cudarc::driver::sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES;
 use cudarc::driver::sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
 use cudarc::driver::sys::{self, CUGPUDirectRDMAWritesOrdering};
 
@@ -16,14 +16,17 @@ pub fn needs_flush(device: Device) -> Result<bool> {
     Ok(attribute(ordinal, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)? < enough)
 }
 
-/// Waits for the writes that have reached the GPU, but for no stream.
+/// Waits for the writes that have reached the GPU, but for no stream. The scope is the widest, since
+/// the driver does nothing for one that the GPU claims to order by itself.
 pub fn flush(device: Device) -> Result<()> {
     let Some(_entered) = enter(device)? else { return Ok(()) };
     // SAFETY: a context is current.
     check("flushing GPUDirect writes", unsafe {
         sys::cuFlushGPUDirectRDMAWrites(
             CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
-            CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER,
+            CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES,
         )
-    })
+    })?;
+    tracing::trace!("flushed the writes to {device}");
+    Ok(())
 }

@@ -19,6 +19,7 @@ mod connecting;
 mod examples;
 mod exporting;
 mod failover;
+mod flushing;
 mod groups;
 mod host_process;
 mod liveness;

@@ -113,6 +113,7 @@ class _Settings(TypedDict, total=False):
     nics: int | Sequence[str] | None
     pin: bool | None
     gpu_registration: GpuRegistration | None
+    flush: bool | None
     staged: bool | None
     local: bool | None
     ring: int | str | None

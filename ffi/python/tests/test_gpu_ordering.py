@@ -258,6 +258,11 @@ def test_arrival_releases_a_stream(run, path):
     run("release_by_arrival", path)
 
 
+def test_arrival_releases_a_stream_on_a_flushed_gpu():
+    with gpu_process(Pair, FANRAIL_FLUSH="on") as pair:
+        pair.release_by_arrival("direct")
+
+
 def test_the_end_of_a_transfer_releases_a_stream(run):
     run("release_by_a_transfer", "packed")
 

@@ -61,10 +61,13 @@ fn another_process_copies_through_a_shared_handle() {
 }
 
 #[test]
-fn writes_are_flushed_where_they_need_it() {
-    assert!(!needs_flush(Device::Host).unwrap());
+fn a_flush_waits_for_no_stream() {
     let Some(_gpu) = take_gpu() else { return };
-    if needs_flush(GPU).unwrap() {
-        flush(GPU).unwrap();
-    }
+    let stream = new_stream();
+    let release = hold(stream.raw().cast());
+    let after = record(stream.raw().cast());
+    flush(GPU).unwrap();
+    assert!(!after.is_done().unwrap());
+    drop(release);
+    eventually(|| after.is_done().unwrap());
 }

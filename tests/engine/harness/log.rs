@@ -6,10 +6,16 @@ use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
 
 static ROTATIONS: AtomicUsize = AtomicUsize::new(0);
+static FLUSHES: AtomicUsize = AtomicUsize::new(0);
 
 /// How often this process has said that it is rotating its endpoints.
 pub fn rotations() -> usize {
     ROTATIONS.load(Ordering::SeqCst)
+}
+
+/// How often it has said that it has flushed a GPU, which takes the level `trace`.
+pub fn flushes() -> usize {
+    FLUSHES.load(Ordering::SeqCst)
 }
 
 pub fn install() {
@@ -28,6 +34,7 @@ impl Subscriber for Printer {
         let mut text = String::new();
         event.record(&mut |_: &_, value: &dyn std::fmt::Debug| text += &format!("{value:?}"));
         ROTATIONS.fetch_add(text.contains("rotating the endpoints").into(), Ordering::SeqCst);
+        FLUSHES.fetch_add(text.contains("flushed the writes").into(), Ordering::SeqCst);
         let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64() % 1000.0;
         eprintln!("{now:.3} {text}");
     }

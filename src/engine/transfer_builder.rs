@@ -1,0 +1,322 @@
+//! Checking a transfer, and handing it to a worker.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::ordering::{Conditions, Counter, Pace};
+use super::transfer::{Carrier, Transfer};
+use super::{Core, Peer, Region, RemoteRegion};
+use crate::clock;
+use crate::directory::Entry;
+use crate::error::{Error, Result, err};
+use crate::files::{self, Users};
+use crate::gpu;
+use crate::layout::{Extent, Layout};
+use crate::limits::{PIECES, TRANSFERS};
+use crate::outcome;
+use crate::process::Stamp;
+use crate::shard::choice::{Choice, End};
+use crate::shard::control::Command;
+use crate::shard::{Job, Order, Part};
+use crate::types::{Access, Device, Direction, JobId, Path, Priority, TicketId, WorkerId};
+
+const SAMPLED_PARTS: usize = 4;
+
+/// A transfer that has not been submitted. Made by [`Peer::write`] and [`Peer::read`], or by those of
+/// a [`File`](crate::File).
+#[must_use = "nothing moves until `submit` is called"]
+pub struct TransferBuilder<'a, Target = Peer> {
+    pub(super) target: &'a Target,
+    stamp: Stamp,
+    pub(super) direction: Direction,
+    parts: Vec<Part>,
+    /// A file's parts are here instead.
+    pub(super) draft: Draft,
+    pub(super) bytes: usize,
+    pieces: usize,
+    /// The workers that serve every region so far, here and at the peer.
+    workers: (u64, u64),
+    pub(super) merged_pieces: usize,
+    /// What our regions allow, and the peer's.
+    ends: (End, End),
+    required: Option<Path>,
+    forbidden: u8,
+    pub(super) conditions: Conditions,
+    needs_ticket: bool,
+    ticket: Option<TicketId>,
+    pub(super) deadline: Option<Duration>,
+    pub(super) priority: Priority,
+    pub(super) error: Option<Error>,
+}
+
+/// What a builder gathers of a transfer with a file.
+#[derive(Default)]
+pub struct Draft {
+    pub parts: Vec<files::Part>,
+    pub device: Option<Device>,
+    pub regions: Vec<Arc<Users>>,
+    pub engines: Vec<Arc<Core>>,
+    /// Of the furthest piece, in the file.
+    pub end: usize,
+    pub is_durable: bool,
+}
+
+impl<'a, Target> TransferBuilder<'a, Target> {
+    pub(super) fn new(target: &'a Target, stamp: Stamp, direction: Direction) -> Self {
+        Self {
+            target,
+            stamp,
+            draft: Draft::default(),
+            direction,
+            parts: Vec::new(),
+            bytes: 0,
+            pieces: 0,
+            workers: (u64::MAX, u64::MAX),
+            merged_pieces: 0,
+            ends: Default::default(),
+            required: None,
+            forbidden: 0,
+            conditions: Conditions::default(),
+            needs_ticket: false,
+            ticket: None,
+            deadline: None,
+            priority: Priority::default(),
+            error: None,
+        }
+    }
+
+    /// Fails the transfer this long after it is submitted, instead of after the engine's default.
+    pub fn deadline(mut self, limit: Duration) -> Self {
+        self.deadline = Some(limit);
+        self
+    }
+
+    /// Sets how it shares the NICs, or the disk, with other transfers.
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.priority = priority;
+        self
+    }
+
+    /// Takes this path or fails, instead of letting the engine choose.
+    pub fn path(mut self, path: Path) -> Self {
+        self.required = Some(path);
+        self
+    }
+
+    /// Never takes this path.
+    pub fn forbid(mut self, path: Path) -> Self {
+        self.forbidden |= 1 << path as u8;
+        self
+    }
+
+    /// Moves nothing until a CUDA event has happened. The deadline runs meanwhile.
+    ///
+    /// # Safety
+    ///
+    /// `event` is a `CUevent` or `cudaEvent_t` that stays alive until the transfer has ended.
+    /// Recording it again before then makes the transfer wait for that instead.
+    pub unsafe fn after_event(self, event: *mut c_void) -> Self {
+        // SAFETY: the caller's promise.
+        self.after(|| unsafe { gpu::Event::borrow(event) })
+    }
+
+    /// Moves nothing until the work that is on a CUDA stream now has finished.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a live `CUstream` or `cudaStream_t`.
+    pub unsafe fn after_stream(self, stream: *mut c_void) -> Self {
+        // SAFETY: the caller's promise.
+        self.after(|| unsafe { gpu::Event::record(stream) })
+    }
+
+    fn after(mut self, event: impl FnOnce() -> Result<gpu::Event>) -> Self {
+        match self.stamp.check().and_then(|()| event()) {
+            Ok(event) => self.conditions.events.push(event),
+            Err(error) => self.error = self.error.or(Some(error)),
+        }
+        self
+    }
+
+    /// Lets `layers_per_step` more layers go each time that the counter rises past `start`.
+    ///
+    /// Layers are counted through the parts in order, and a part without layers is one. So with a K
+    /// region and a V region for each layer of the model, a step is two.
+    pub fn layer_by_layer(mut self, counter: &Counter, start: u32, layers_per_step: usize) -> Self {
+        if layers_per_step == 0 {
+            self.error =
+                self.error.or(Some(err!(InvalidArgument, "a step lets at least one layer go")));
+        }
+        self.conditions.pace = Some(Pace { counter: counter.clone(), start, layers_per_step });
+        self
+    }
+
+    /// Keeps the first error, and names its part.
+    pub(super) fn adding(mut self, part: usize, add: impl FnOnce(&mut Self) -> Result<()>) -> Self {
+        if self.error.is_none() {
+            self.error = add(&mut self).err().map(|error| match part {
+                0 => error,
+                part => Error::new(error.kind(), format!("in part {part}: {error}")),
+            });
+        }
+        self
+    }
+
+    pub(super) fn count(&mut self, layout: &Layout, extent: Extent, part: usize) -> Result<()> {
+        layout.check_layers()?;
+        self.pieces = self.pieces.saturating_add(extent.pieces.max(1));
+        if self.pieces > PIECES {
+            return Err(err!(
+                LimitExceeded,
+                "{} pieces are over the limit of {PIECES} in a transfer",
+                self.pieces
+            ));
+        }
+        self.bytes = self.bytes.saturating_add(extent.bytes);
+        if self.bytes == usize::MAX {
+            return Err(err!(OutOfRange, "the transfer's length overflows"));
+        }
+        // Parts of one transfer are much alike, so the first few stand for the rest.
+        self.merged_pieces += match part {
+            0..SAMPLED_PARTS => layout.merged_pieces(),
+            _ => {
+                (self.merged_pieces * extent.pieces).div_ceil((self.pieces - extent.pieces).max(1))
+            }
+        };
+        self.conditions.layers = self.conditions.layers.saturating_add(layout.layers());
+        Ok(())
+    }
+
+    pub(super) fn allows(&self, path: Path) -> bool {
+        self.required.is_none_or(|it| it == path) && self.forbidden >> path as u8 & 1 == 0
+    }
+}
+
+impl<'a> TransferBuilder<'a> {
+    /// Adds another pair of regions to the same transfer, such as the next layer's.
+    pub fn and(self, local: &Region, remote: &RemoteRegion, layout: impl Into<Layout>) -> Self {
+        let part = self.parts.len();
+        self.adding(part, |this| this.add(local, remote, layout.into()))
+    }
+
+    fn add(&mut self, local: &Region, remote: &RemoteRegion, layout: Layout) -> Result<()> {
+        let (core, listing) = (self.target.core(), remote.listing());
+        let (id, workers, ways) = local.lend(core, self.direction == Direction::Read)?;
+        if remote.owner() != (core.serial, self.target.key()) {
+            return Err(err!(
+                StaleRegion,
+                "{remote:?} belongs to another peer, or an earlier one at this address"
+            ));
+        }
+        if remote.is_stale() {
+            return Err(err!(StaleRegion, "the peer has withdrawn {remote:?}"));
+        }
+        let extent = match (self.direction, listing.access) {
+            (Direction::Write, Access::Read) => {
+                return Err(err!(Refused, "{remote:?} may only be read"));
+            }
+            (Direction::Read, Access::Write) => {
+                return Err(err!(Refused, "{remote:?} may only be written"));
+            }
+            (Direction::Write, _) => layout.check(local.size(), listing.len)?,
+            (Direction::Read, _) => layout.check(listing.len, local.size())?,
+        };
+        self.count(&layout, extent, self.parts.len())?;
+        self.workers = (self.workers.0 & workers, self.workers.1 & listing.workers);
+        if self.workers.0 == 0 || self.workers.1 == 0 {
+            let side = if self.workers.0 == 0 { "local" } else { "remote" };
+            return Err(err!(
+                InvalidArgument,
+                "the {side} regions share no worker; use a transfer for each GPU"
+            ));
+        }
+        self.needs_ticket |= listing.needs_ticket;
+        self.ends.0.add(ways, local.device() != Device::Host);
+        self.ends.1.add(&listing.ways, listing.device != Device::Host);
+        let source = if self.direction == Direction::Write { ways } else { &listing.ways };
+        let source = self.ends.0.is_near(&self.ends.1).then(|| source.share.clone()).flatten();
+        self.parts.push(Part { local: id, remote: listing.id, layout, source });
+        Ok(())
+    }
+
+    /// Runs under a ticket that the peer has made for us, so that it hears of the outcome.
+    pub fn ticket(mut self, id: TicketId) -> Self {
+        self.ticket = Some(id);
+        self
+    }
+
+    pub(super) fn peer(&self) -> &'a Peer {
+        self.target
+    }
+
+    /// Hands the transfer to a worker, without waiting. If this fails, no byte has moved, and a
+    /// ticket is still open: submit again, or [`decline`](Peer::decline) it.
+    ///
+    /// The local bytes belong to the transfer until it ends.
+    pub fn submit(self) -> Result<Transfer> {
+        let core = self.target.core();
+        self.target.check()?;
+        self.error.map_or(Ok(()), Err)?;
+        if self.needs_ticket && self.ticket.is_none() {
+            return Err(err!(Refused, "the peer's region takes only transfers with a ticket"));
+        }
+        let permit = core.transfers.permit(TRANSFERS);
+        let permit =
+            permit.ok_or_else(|| err!(QueueFull, "{TRANSFERS} transfers have yet to end"))?;
+        let (id, now) = (JobId(core.next_id()), clock::now());
+        let turn = if self.workers.0.count_ones() + self.workers.1.count_ones() > 2 {
+            core.next_turn()
+        } else {
+            0
+        };
+        let (worker, remote_worker) = (pick(self.workers.0, turn), pick(self.workers.1, turn));
+        let (plan, fallback) = Choice {
+            direction: self.direction,
+            ours: &self.ends.0,
+            theirs: &self.ends.1,
+            bytes: self.bytes,
+            pieces: self.pieces,
+            merged_pieces: self.merged_pieces,
+            wire: core.crew.get(worker.into()).expect("a region's workers exist").wire,
+            may_stage: core.settings.may_stage(),
+            required: self.required,
+            forbidden: self.forbidden,
+        }
+        .decide()?;
+        let (promise, outcome) = outcome::promise();
+        if self.direction == Direction::Read && !core.flushed.is_empty() {
+            core.flushed.flush_before(&outcome);
+        }
+        let job = Job {
+            id,
+            peer: self.target.key(),
+            worker,
+            remote_worker,
+            direction: self.direction,
+            priority: self.priority,
+            parts: self.parts,
+            bytes: self.bytes,
+            plan,
+            fallback,
+            gate: self.conditions.into_gate(),
+            ticket: self.ticket,
+            submitted_at: now,
+            deadline: now + self.deadline.map_or(core.settings.deadline, clock::nanos),
+            permit: Some(permit),
+            promise,
+        };
+        match self.ticket {
+            Some(_) => core.command(Command::Start(job)),
+            None => core.crew.order(worker, Order::Start(job)),
+        }
+        let carrier = Carrier::Network(core.clone(), self.target.key(), worker, id);
+        Ok(Transfer { stamp: core.stamp, carrier, outcome })
+    }
+}
+
+/// The set bits take turns.
+fn pick(workers: u64, turn: u32) -> WorkerId {
+    let rest = (0..turn % workers.count_ones()).fold(workers, |rest, _| rest & (rest - 1));
+    rest.trailing_zeros() as WorkerId
+}
