@@ -166,6 +166,8 @@ pub enum Notice {
     Ended(Job, Result<Report>),
     Stopped(PeerId, Scope),
     Demand(PeerId, ChunkId, Demand),
+    /// One that can wait to travel with the next.
+    UnhurriedDemand(PeerId, ChunkId, Demand),
     Copied(PeerId, ChunkId, Result<()>),
 }
 

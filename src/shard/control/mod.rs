@@ -222,6 +222,10 @@ impl<M: Messenger> Control<M> {
                 }
                 session.send(&Message::Demand(chunk, demand));
             }
+            Notice::UnhurriedDemand(peer, chunk, demand) => {
+                let Some(session) = self.touch(peer) else { return };
+                session.stream.push_unhurried(&Message::Demand(chunk, demand), now);
+            }
             Notice::Copied(peer, chunk, result) => self.copied(peer, chunk, result),
         }
     }
@@ -265,7 +269,7 @@ impl<M: Messenger> Control<M> {
         while let Some(peer) = self.dirty.pop() {
             self.announce(peer);
             self.settle_recalls(peer, now);
-            self.lend_slots();
+            self.lend_slots(now);
             self.relieve_rings(now);
             self.settle_connects(peer, now);
             self.say_goodbye(peer);

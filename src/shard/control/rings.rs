@@ -271,7 +271,7 @@ impl<M: Messenger> Control<M> {
     }
 
     /// Lends free slots, first come first served among the peers that are under their share.
-    pub(super) fn lend_slots(&mut self) {
+    pub(super) fn lend_slots(&mut self, now: Nanos) {
         let is_ready = |ring: &Ring| !ring.waiting.is_empty() && ring.slots.free() > 0;
         let ready: Vec<RingId> =
             self.rings.iter().filter(|it| is_ready(it.1)).map(|it| *it.0).collect();
@@ -291,8 +291,13 @@ impl<M: Messenger> Control<M> {
                 let listing = ring.listing;
                 self.disclose(peer, listing);
                 let Some(session) = self.touch(peer) else { continue };
-                session.send(&Message::Reply(id, Reply::Lend(listing, offset)));
                 let task = session.lent.tasks.entry(id).or_default();
+                let lend = Message::Reply(id, Reply::Lend(listing, offset));
+                match task.pending.is_some() {
+                    // A reader has no use for the slot before the gather is answered.
+                    true => session.stream.push_unhurried(&lend, now),
+                    false => session.stream.push(&lend),
+                }
                 task.slot = Some((ring_id, Some(offset)));
                 task.pending.take().into_iter().for_each(|request| self.serve(peer, id, request));
             }

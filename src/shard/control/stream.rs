@@ -22,6 +22,8 @@ const TEXT_HEADER_BYTES: usize = 8;
 pub struct Stream {
     /// Encoded messages that wait for the window. They pass the application's.
     protocol: VecDeque<Vec<u8>>,
+    /// How many of those can wait for another to travel with.
+    unhurried: usize,
     texts: VecDeque<Vec<u8>>,
     /// How much of the first text has gone.
     text_offset: usize,
@@ -46,6 +48,7 @@ impl Stream {
     pub fn new() -> Self {
         Self {
             protocol: VecDeque::new(),
+            unhurried: 0,
             texts: VecDeque::new(),
             text_offset: 0,
             unacked: VecDeque::new(),
@@ -75,6 +78,13 @@ impl Stream {
                 last: parts.peek().is_none(),
             }));
         }
+    }
+
+    /// It waits for a later message as an acknowledgement does. Each frame costs a NIC an operation.
+    pub fn push_unhurried(&mut self, message: &Message, now: Nanos) {
+        self.push(message);
+        self.unhurried += 1;
+        self.ack_at = self.ack_at.min(now + ACK_DELAY);
     }
 
     pub fn push_text(&mut self, bytes: Vec<u8>) {
@@ -146,7 +156,15 @@ impl Stream {
             self.resends += 1;
             (self.posted, self.resend_at) = (0, NEVER);
         }
-        while (self.unacked.len() as u64) < WINDOW && (self.backlog() > 0 || self.has_texts()) {
+        // They go with any frame. Otherwise its acknowledgement would stop their timer.
+        let is_frame_due =
+            self.posted < self.unacked.len() || self.wants_ping || now >= self.ack_at;
+        if is_frame_due || self.backlog() > self.unhurried || self.has_texts() {
+            self.unhurried = 0;
+        }
+        while (self.unacked.len() as u64) < WINDOW
+            && (self.backlog() > self.unhurried || self.has_texts())
+        {
             let payload = self.pack();
             self.unacked.push_back(payload);
         }
@@ -199,5 +217,38 @@ impl Stream {
             }
         }
         payload
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::types::ChunkId;
+    use crate::wire::Demand;
+
+    const MESSAGE: Message = Message::Demand(ChunkId(7), Demand::Return);
+
+    /// The messages in each frame that leaves.
+    fn frames(stream: &mut Stream, now: Nanos) -> Vec<usize> {
+        let (mut frames, each) = (Vec::new(), postcard::to_stdvec(&MESSAGE).unwrap().len());
+        stream.transmit((1, 2), now, |_, payload, _| {
+            frames.push(payload.len() / each);
+            true
+        });
+        frames
+    }
+
+    #[test]
+    fn an_unhurried_message_goes_with_the_next_or_after_a_delay() {
+        let mut stream = Stream::new();
+        stream.push_unhurried(&MESSAGE, 0);
+        assert_eq!(frames(&mut stream, 1), [0; 0]);
+        stream.push(&MESSAGE);
+        assert_eq!(frames(&mut stream, 2), [2]);
+
+        stream.push_unhurried(&MESSAGE, 3);
+        assert_eq!(frames(&mut stream, 4), [0; 0]);
+        assert_eq!(stream.wake_at(), 3 + ACK_DELAY);
+        assert_eq!(frames(&mut stream, 3 + ACK_DELAY), [1]);
     }
 }

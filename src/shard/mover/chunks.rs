@@ -65,6 +65,9 @@ pub struct Chunk {
 /// queue with these, so a longer queue would leave the slots idle while they wait.
 pub const TURNS: usize = 3;
 
+/// With this many chunks waiting for the wire, one more is in no hurry for its slot.
+const LONG_LINE: usize = 2;
+
 /// The callers' transfers have the ids below this.
 const WIRE_JOBS: u64 = 1 << 63;
 
@@ -268,11 +271,15 @@ impl<T: Transport, C: Copier> Mover<T, C> {
 
     pub(super) fn want_lease(&mut self, id: ChunkId) {
         let Some(chunk) = self.chunks.get_mut(&id) else { return };
-        let job = &self.transfers[chunk.transfer].job;
+        let transfer = &self.transfers[chunk.transfer];
+        let (job, cutting) = (&transfer.job, &self.links[transfer.link].cutting[transfer.class()]);
         let Plan::Rings { theirs: ring, .. } = job.plan else { return };
         let (worker, is_urgent) = (job.remote_worker, job.priority == Priority::Urgent);
         chunk.lease = Lease::Wanted;
-        self.notices.push(Notice::Demand(job.peer, id, Demand::Want { worker, ring, is_urgent }));
+        // A chunk that is on the wire will soon have a message for it to travel with.
+        let notice =
+            if cutting.line.len() < LONG_LINE { Notice::Demand } else { Notice::UnhurriedDemand };
+        self.notices.push(notice(job.peer, id, Demand::Want { worker, ring, is_urgent }));
     }
 
     fn return_lease(&mut self, id: ChunkId) {

@@ -24,8 +24,10 @@ const LEAST_COST: usize = 8 << 10;
 /// worker's core. A bulk one only covers the round trip, since the others queue behind it.
 const QUEUE_TIME: [Nanos; CLASSES] = [600 * MICROSECOND, 600 * MICROSECOND, 10 * MICROSECOND];
 
-/// No window shrinks below this.
-const LEAST_WINDOW: [usize; CLASSES] = [1 << 20, 1 << 20, 256 << 10];
+const FIRST_WINDOW: [usize; CLASSES] = [1 << 20, 1 << 20, LEAST_WINDOW];
+
+/// Two pieces of the least size, so that a NIC has one to go on with.
+const LEAST_WINDOW: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Health {
@@ -76,7 +78,7 @@ impl Route {
             least_latency: NEVER / 4,
             most_window: most,
             load: [0; CLASSES],
-            window: LEAST_WINDOW.map(|least| least.min(most)),
+            window: FIRST_WINDOW.map(|first| first.min(most)),
         }
     }
 
@@ -121,6 +123,6 @@ impl Route {
         let (window, step) = (self.window[class], cost / 2);
         let is_late = latency > self.least_latency * 3 / 2 + QUEUE_TIME[class];
         let wanted = if is_late { window.saturating_sub(step) } else { window + step };
-        self.window[class] = wanted.max(LEAST_WINDOW[class]).min(self.most_window);
+        self.window[class] = wanted.max(LEAST_WINDOW).min(self.most_window);
     }
 }
