@@ -69,7 +69,13 @@ impl<T: Clone> Drop for Promise<T> {
 impl<T: Clone> Cell<T> {
     fn set(&self, result: Result<T>) {
         let mut state = lock(&self.state);
-        let stumble = state.first.take().and_then(|step| step().err());
+        let mut stumble = None;
+        if let Some(step) = state.first.take() {
+            // It may block, and whoever can unblock it may have to spoil the result first.
+            drop(state);
+            stumble = step().err();
+            state = lock(&self.state);
+        }
         let result =
             result.and_then(|value| state.spoiler.take().or(stumble).map_or(Ok(value), Err));
         // Before the hooks, so that whoever they wake waits for the lock and finds the result.

@@ -194,7 +194,10 @@ impl Core {
     /// For commands that take memory back. An engine that has shut down has done that too.
     pub fn call_until_safe(&self, command: impl FnOnce(Promise<()>) -> Command) -> Result<()> {
         self.call(command)
-            .or_else(|error| if error.kind() == ErrorKind::Closed { Ok(()) } else { Err(error) })
+            .or_else(|error| if error.kind() == ErrorKind::Closed { Ok(()) } else { Err(error) })?;
+        // A GPU that cannot flush runs no more kernels, and the memory is back all the same.
+        self.flushed.flush().unwrap_or_else(|error| tracing::error!("{error}"));
+        Ok(())
     }
 
     pub fn wait_timeout<T: Clone>(

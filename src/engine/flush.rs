@@ -30,12 +30,16 @@ impl Flushed {
         lock(&self.0).is_empty()
     }
 
+    /// Flushes each, and returns the first error.
+    pub fn flush(&self) -> Result<()> {
+        let gpus = lock(&self.0).clone();
+        let results: Vec<_> = gpus.into_iter().map(gpu::flush).collect();
+        results.into_iter().collect()
+    }
+
     /// A failure is flushed too, so that none of its bytes appears after it.
     pub fn flush_before<T: Clone>(&self, outcome: &Outcome<T>) {
         let this = self.clone();
-        outcome.first(move || {
-            let gpus = lock(&this.0).clone();
-            gpus.into_iter().try_for_each(gpu::flush)
-        });
+        outcome.first(move || this.flush());
     }
 }

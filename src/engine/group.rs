@@ -33,6 +33,7 @@ impl Group {
     pub fn new(name: &str, peers: impl IntoIterator<Item = Peer>) -> Result<Self> {
         check_name(name)?;
         let peers: Vec<Peer> = peers.into_iter().collect();
+        peers.iter().try_for_each(|peer| peer.core().stamp.check())?;
         let mut seen = std::collections::HashSet::new();
         if let Some(twice) = peers.iter().find(|peer| !seen.insert((peer.core().serial, peer.id())))
         {

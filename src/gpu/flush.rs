@@ -6,6 +6,7 @@ use cudarc::driver::sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_R
 use cudarc::driver::sys::{self, CUGPUDirectRDMAWritesOrdering};
 
 use super::driver::{attribute, check, enter};
+use super::stall::Waiting;
 use crate::error::Result;
 use crate::types::Device;
 
@@ -20,6 +21,9 @@ pub fn needs_flush(device: Device) -> Result<bool> {
 /// the driver does nothing for one that the GPU claims to order by itself.
 pub fn flush(device: Device) -> Result<()> {
     let Some(_entered) = enter(device)? else { return Ok(()) };
+    // The driver may block it as it blocks a launch, behind a call that waits for a held stream.
+    let waiting = Waiting::new();
+    waiting.begin();
     // SAFETY: a context is current.
     check("flushing GPUDirect writes", unsafe {
         sys::cuFlushGPUDirectRDMAWrites(

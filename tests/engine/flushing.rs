@@ -55,5 +55,8 @@ fn every_arrival_is_flushed_before_it_is_seen(setup: &Setup) {
         let barrier = Group::new("step", [peer.clone()]).unwrap().barrier(ms(20)).unwrap();
         fails(barrier.wait().remove(0), TimedOut, &[]);
         assert_eq!(flushes(), 5);
+
+        gpu.withdraw().unwrap();
+        assert_eq!(flushes(), 6);
     });
 }

@@ -111,6 +111,7 @@ fn use_inherited_handles(host: &mut Host) {
     fails(peer.region("echo"), Forked, &[]);
     fails(peer.ticket(), Forked, &[]);
     fails(peer.remove(), Forked, &[]);
+    fails(fanrail::Group::new("step", [peer.clone()]), Forked, &[]);
     fails(host.engine.connect(peer.address()), Forked, &[]);
     fails(host.engine.alloc(Device::Host, PAGE), Forked, &[]);
     fails(host.memory.withdraw(), Forked, &[]);

@@ -169,19 +169,28 @@ class Pair:
             with pytest.raises(fanrail.RevokedError):
                 ticket.wait()
 
-    def free_memory_while_held(self):
-        """The free waits for the stream, which waits for a kernel, which waits for the free."""
+    def free_memory_while_held(self, path):
+        """The free waits for the stream, which waits for our call, which may wait for the free.
+
+        Returns the ticket's error, if any.
+        """
         self.reset(is_filled=True)
         driver, spare = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
         assert driver.cuMemAlloc_v2(ctypes.byref(spare), ctypes.c_size_t(64 << 20)) == 0
         counter = fanrail.Counter("host")
         with self.to_sender.ticket(deadline=10) as ticket:
             self.hold(ticket)
-            self.write("packed", ticket=ticket.id, layer_by_layer=(counter, 0, LAYERS))
+            self.write(path, ticket=ticket.id, layer_by_layer=(counter, 0, LAYERS))
             threading.Timer(0.2, counter.advance_now).start()
             assert driver.cuMemFree_v2(spare) == 0
-            with pytest.raises(fanrail.CudaError, match="released early"):
+            try:
                 ticket.wait()
+            except fanrail.CudaError as error:
+                return str(error)
+            return None
+
+    def block_our_kernels(self):
+        assert "released early" in self.free_memory_while_held("packed")
 
     def hold_too_many(self):
         self.reset(is_filled=True)
@@ -261,6 +270,8 @@ def test_arrival_releases_a_stream(run, path):
 def test_arrival_releases_a_stream_on_a_flushed_gpu():
     with gpu_process(Pair, FANRAIL_FLUSH="on") as pair:
         pair.release_by_arrival("direct")
+        error = pair.free_memory_while_held("direct")
+        assert error is None or "released early" in error
 
 
 def test_the_end_of_a_transfer_releases_a_stream(run):
@@ -272,7 +283,7 @@ def test_revoking_releases_a_stream(run):
 
 
 def test_a_stream_that_blocks_our_kernels_is_released_and_its_ticket_fails(run):
-    run("free_memory_while_held")
+    run("block_our_kernels")
 
 
 def test_holds_leave_a_queue_for_our_kernels(run):
