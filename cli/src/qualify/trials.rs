@@ -141,8 +141,25 @@ fn closed_endpoints(run: &Run) -> Result<Finding> {
     stage.verdict(wrong, format!("{count} floods were revoked, which closed {closed} endpoints"))
 }
 
+/// Restarts the owner under a frozen sender. The successor may get the same numbers, keys and
+/// addresses. Returns its bytes that were spoiled.
+fn successors(run: &Run) -> Result<usize> {
+    let restart = |_| {
+        let stage = Stage::new(run)?;
+        let sender = stage.sender(0)?;
+        stage.flood(&sender, 0)?;
+        sender.process.freeze()?;
+        let successor = Stage::new(run)?;
+        sender.process.thaw()?;
+        std::thread::sleep(AFTERMATH / 25);
+        successor.order::<usize>(Order::CountSpoiled)
+    };
+    (0..if run.is_quick { 1 } else { 10 }).map(restart).sum()
+}
+
 /// What it finds of the queue-pair numbers, and of the keys.
 fn rotations(run: &Run) -> Result<(Finding, Finding)> {
+    let mut wrong = successors(run)?;
     let (stage, turns) = (Stage::new(run)?, &WAKE_AFTER[..if run.is_quick { 2 } else { 9 }]);
     let (pawn, pawn_slot) = (stage.sender(SLOTS)?, SLOTS - 1);
     let mut sleepers = Vec::new();
@@ -153,7 +170,7 @@ fn rotations(run: &Run) -> Result<(Finding, Finding)> {
         sleepers.push(sleeper);
     }
     stage.order::<()>(Order::TakeBack)?;
-    let (mut wrong, mut attempts) = (0, 0..2 * WAKE_AFTER[8]);
+    let mut attempts = 0..2 * WAKE_AFTER[8];
     for (&turn, sleeper) in turns.iter().zip(sleepers) {
         while stage.rotations()?.0 < turn {
             ensure!(attempts.next().is_some(), "revoking from a frozen peer closes no endpoint");
@@ -172,7 +189,11 @@ fn rotations(run: &Run) -> Result<(Finding, Finding)> {
     let detail = format!("{rekeyings} of {rotations} rotations registered the memory again");
     let is_parked = rekeyings <= rotations / ROTATIONS_A_KEY;
     let numbers = if is_parked { Finding::Holds(detail) } else { Finding::Differs(detail) };
-    Ok((numbers, stage.verdict(wrong, format!("senders woke from {turns:?} rotations"))?))
+    Ok((
+        numbers,
+        stage
+            .verdict(wrong, format!("senders woke from {turns:?} rotations, and from restarts"))?,
+    ))
 }
 
 /// On the packed path, a kernel reads each slot of the ring as soon as the NIC has filled it.
