@@ -82,3 +82,15 @@ fn a_failed_slice_fails_the_barrier_on_both_sides(setup: &Setup) {
     });
     owner.answer::<()>();
 }
+
+on!(barriers_that_a_peer_has_yet_to_reach_are_limited: tcp);
+fn barriers_that_a_peer_has_yet_to_reach_are_limited(setup: &Setup) {
+    let (_owner, sender) = setup.pair();
+    sender.run(|host| {
+        let group = group_of(host, &["owner"]);
+        let meet = || group.barrier(10 * PATIENCE).unwrap();
+        let waiting: Vec<_> = (0..fanrail::limits::BARRIERS).map(|_| meet()).collect();
+        fails(meet().wait().remove(0), QueueFull, &["4096"]);
+        assert!(waiting.iter().all(|barrier| barrier.poll().is_none()));
+    });
+}

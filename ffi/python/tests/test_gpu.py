@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 import pytest
-from support import EXPANDABLE, Remote, has_gpu, is_installed, pattern
+from support import EXPANDABLE, Remote, gpu_process, has_gpu, is_installed, pattern
 
 import fanrail
 from fanrail import Layout, Pages
@@ -192,3 +192,26 @@ def test_indices_on_a_gpu_are_refused_and_the_engine_can_allocate_there(sides):
     with pytest.raises(fanrail.InvalidArgumentError, match="on a GPU"):
         initiator.index_by_gpu_array()
     assert initiator.round_trip_own_memory() == b"\0on the GPU"
+
+
+@pytest.mark.parametrize(
+    ("env", "method"),
+    [
+        ({}, "dma_buf"),
+        ({"SOFT_EFA_DMABUF": "0", "FI_HMEM_CUDA_USE_DMABUF": "0"}, "address"),
+        ({"FANRAIL_GPU_REGISTRATION": "address", "FI_HMEM_CUDA_USE_DMABUF": "0"}, "address"),
+    ],
+    ids=["default", "no dma-buf", "forced"],
+)
+def test_each_way_of_registering_moves_bytes(env, method):
+    with gpu_process(Side, "torch", **env) as ours, gpu_process(Side, "torch", **env) as theirs:
+        ours.connect(theirs.address())
+        theirs.connect(ours.address())
+        assert ours.lend("bytes", 0, MIB, 1) == ("cuda:0", method)
+        hand_over((ours, theirs, ""), "bytes", 3, 2 * MIB)
+
+
+def test_memory_that_registers_in_no_way_is_refused():
+    with gpu_process(Side, "torch", SOFT_EFA_DMABUF="0", SOFT_EFA_PEERMEM="0") as side:
+        with pytest.raises(fanrail.Error, match=r"dma-buf.*FANRAIL_STAGED=1"):
+            side.lend("bytes", 0, MIB, 1)

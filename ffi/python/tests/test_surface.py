@@ -124,3 +124,10 @@ def test_the_examples_of_the_guide_run(guide):
         [sys.executable, "-c", "\n".join(examples)], capture_output=True, text=True, check=False
     )
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(("guide", "fence"), [("files", "py"), ("kubernetes", "python")])
+def test_the_examples_that_cannot_run_here_compile_and_use_real_names(guide, fence):
+    [example] = re.findall(rf"```{fence}\n(.*?)```", source(f"docs/{guide}.md"), re.DOTALL)
+    compile(example, guide, "exec")
+    assert set() < set(re.findall(r"fanrail\.(\w+)", example)) <= set(fanrail.__all__)

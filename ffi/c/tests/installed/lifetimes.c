@@ -1,4 +1,4 @@
-// Handles outlive their engine, are freed in any order, and stay with the parent of a fork.
+// Handles outlive their engine, are freed in any order, stay with the parent of a fork, and may be left at exit.
 
 #include "harness.h"
 
@@ -116,8 +116,22 @@ static void a_forked_child_is_refused_and_harms_nothing(void) {
     for (int i = 0; i < HANDLES; i++) free_one(&all, i);
 }
 
+// The process's exit status is the check. What is static has not leaked.
+static void a_transfer_is_left_running_for_the_exit(void) {
+    static struct pair pair;
+    static fanrail_transfer_t *transfer;
+    const uint32_t page = 0;
+    const fanrail_layout_t endless = {.struct_size = sizeof endless, .kind = FANRAIL_LAYOUT_PAGES, .count = 1,
+        .len = REGION_BYTES, .src_pages = &page, .dst_pages = &page, .layers = 1 << 26};
+    pair = open_pair();
+    const fanrail_part_t part = {pair.local, pair.remote, &endless};
+    OK(fanrail_peer_write(pair.to_far, &part, 1, NULL, &transfer));
+    GIVES(FANRAIL_PENDING, fanrail_transfer_wait_timeout(transfer, 50000000, NULL));
+}
+
 void test_lifetimes(void) {
     handles_are_freed_in_any_order();
     handles_outlive_their_engine_and_fail();
     a_forked_child_is_refused_and_harms_nothing();
+    a_transfer_is_left_running_for_the_exit();
 }
