@@ -129,19 +129,15 @@ impl Tensor {
         Ok(slice)
     }
 
-    /// The slice for one of several ranks that share a dimension equally.
+    /// The slice for one of several ranks that share a dimension. If it does not divide, the first
+    /// ranks get one more each.
     pub fn shard(&self, dimension: usize, rank: usize, ranks: usize) -> Result<Self> {
-        let (name, length) = (&self.name, self.length(dimension)?);
+        let length = self.length(dimension)?;
         if rank >= ranks {
             return Err(err!(OutOfRange, "there is no rank {rank} among {ranks}"));
         }
-        if !length.is_multiple_of(ranks) {
-            return Err(err!(
-                InvalidArgument,
-                "{ranks} ranks cannot share dimension {dimension} of {name:?}, whose length is {length}"
-            ));
-        }
-        self.slice(dimension, length / ranks * rank..length / ranks * (rank + 1))
+        let start = |rank: usize| length / ranks * rank + rank.min(length % ranks);
+        self.slice(dimension, start(rank)..start(rank + 1))
     }
 
     /// Reads it from its file into [`size`](Self::size) bytes at offset `dst` of a region, with the

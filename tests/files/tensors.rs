@@ -56,7 +56,9 @@ fn any_slices_of_any_dimensions_load() {
         }
     }
     assert_eq!(whole.shard(4, 2, 3).unwrap(), whole.slice(4, 4..6).unwrap());
-    fails(whole.shard(3, 0, 2), ErrorKind::InvalidArgument, &["2 ranks", "length is 5"]);
+    for (rank, indices) in [0..2, 2..4, 4..5].into_iter().enumerate() {
+        assert_eq!(whole.shard(3, rank, 3).unwrap(), whole.slice(3, indices).unwrap());
+    }
     fails(whole.shard(0, 0, 0), ErrorKind::OutOfRange, &["no rank 0"]);
     fails(whole.slice(0, 2..4), ErrorKind::OutOfRange, &["2..4"]);
     fails(scalar.slice(0, 0..1), ErrorKind::OutOfRange, &["0 dimensions"]);

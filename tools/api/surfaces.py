@@ -92,6 +92,8 @@ def python() -> Iterator[str]:
         for name in [*map(str, names), *([] if suffix else ["MemoryError"])]:
             yield from _python_object(f"fanrail{suffix}.{name}", module[name])
     yield from _python_object("settings", package["_fanrail._Settings"])
+    for name in "_AnyOptions", "_Options", "_FileOptions":
+        yield from _python_object(name, package[f"_fanrail.{name}"])
 
 
 def program() -> Iterator[str]:

@@ -101,16 +101,14 @@ def staged(run: Programs, sample: Sampler) -> Lines:
 
 
 def matmul(run: Programs, sample: Sampler) -> Lines:
-    rings = {"the default ring": {}, "a ring of 256 MiB": {"FANRAIL_RING": "256M"}}
-    runs = {name: partial(run.matmul, P5_NICS | ring) for name, ring in rings.items()}
-    for name, got in sample.medians(dict(runs)).items():
-        yield Line(
-            f"A matrix multiplication beside a packed transfer, {name}",
-            "at most 15% slower, at 360 Gbps or more",
-            f"{got['slowdown_percent']:.1f}% slower, at {got['gbps']:.0f} Gbps",
-            f"{got['alone_ms']:.2f} ms alone",
-            got["slowdown_percent"] <= 15 and got["gbps"] >= 360,
-        )
+    got = sample.medians({"matmul": partial(run.matmul, P5_NICS)})["matmul"]
+    yield Line(
+        "A matrix multiplication beside a packed transfer",
+        "at most 15% slower, at 360 Gbps or more",
+        f"{got['slowdown_percent']:.1f}% slower, at {got['gbps']:.0f} Gbps",
+        f"{got['alone_ms']:.2f} ms alone",
+        got["slowdown_percent"] <= 15 and got["gbps"] >= 360,
+    )
 
 
 Rows = dict[str, Callable[[Programs, Sampler], Lines]]

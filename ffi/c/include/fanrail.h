@@ -503,7 +503,7 @@ typedef struct fanrail_worker_info_t {
     // Set it to `sizeof(fanrail_worker_info_t)`.
     size_t struct_size;
     // Its GPU, or `FANRAIL_DEVICE_HOST`.
-    fanrail_device_t device;
+    fanrail_device_t gpu;
     // The CPU that it is pinned to, or -1.
     int64_t cpu;
     // Its NUMA node, or -1.
@@ -1409,7 +1409,8 @@ fanrail_status_t fanrail_tensor_slice(const struct fanrail_tensor_t *tensor,
                                       size_t end,
                                       struct fanrail_tensor_t **out);
 
-// The slice for one of several ranks that share a dimension equally. Free it with
+// The slice for one of several ranks that share a dimension. If it does not divide, the first
+// ranks get one more each. Free it with
 // `fanrail_tensor_free`.
 fanrail_status_t fanrail_tensor_shard(const struct fanrail_tensor_t *tensor,
                                       size_t dimension,

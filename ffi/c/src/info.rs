@@ -35,7 +35,7 @@ pub struct fanrail_worker_info_t {
     /// Set it to `sizeof(fanrail_worker_info_t)`.
     pub struct_size: usize,
     /// Its GPU, or `FANRAIL_DEVICE_HOST`.
-    pub device: fanrail_device_t,
+    pub gpu: fanrail_device_t,
     /// The CPU that it is pinned to, or -1.
     pub cpu: i64,
     /// Its NUMA node, or -1.
@@ -125,7 +125,7 @@ pub unsafe extern "C" fn fanrail_engine_worker_info(
         let info = worker_info(&it.engine, worker)?;
         room.fill(fanrail_worker_info_t {
             struct_size: 0,
-            device: device_number(info.gpu.map_or(Device::Host, Device::Cuda)),
+            gpu: device_number(info.gpu.map_or(Device::Host, Device::Cuda)),
             cpu: info.cpu.map_or(-1, |cpu| cpu as i64),
             numa: info.numa.map_or(-1, i64::from),
             nic_count: info.nics.len(),

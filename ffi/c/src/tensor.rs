@@ -83,7 +83,8 @@ pub extern "C" fn fanrail_tensor_slice(
     query(tensor, out, |it| it.tensor.slice(dimension, start..end).map(give))
 }
 
-/// The slice for one of several ranks that share a dimension equally. Free it with
+/// The slice for one of several ranks that share a dimension. If it does not divide, the first
+/// ranks get one more each. Free it with
 /// `fanrail_tensor_free`.
 #[unsafe(no_mangle)]
 pub extern "C" fn fanrail_tensor_shard(

@@ -58,7 +58,7 @@ def _allocate(torch: Any, tensor: Tensor, device: Any) -> Any:
 
 def load_safetensors(
     file: str | os.PathLike[str],
-    device: Any = "cpu",
+    device: Any = "host",
     *,
     select: Callable[[Tensor], Tensor | None] | None = None,
     deadline: float = math.inf,

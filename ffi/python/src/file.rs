@@ -179,7 +179,7 @@ impl Tensor {
         Ok(Self(self.0.slice(dimension.size(), start.size()..end.size())?))
     }
 
-    /// The slice for one of several ranks that share a dimension equally.
+    /// The slice for one of several ranks that share a dimension, as `torch.tensor_split` does.
     fn shard(&self, dimension: Whole, rank: Whole, ranks: Whole) -> Result<Self> {
         Ok(Self(self.0.shard(dimension.size(), rank.size(), ranks.size())?))
     }

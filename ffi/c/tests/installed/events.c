@@ -54,7 +54,7 @@ static void an_engine_lists_its_peers_and_nics(const struct pair *pair) {
     OK(fanrail_engine_listening_on(pair->near, &port));
     OK(fanrail_engine_worker_info(pair->near, 0, &worker));
     OK(fanrail_engine_nic_info(pair->near, 0, worker.nic_count - 1, &nic));
-    CHECK(!port && worker.device == FANRAIL_DEVICE_HOST && worker.cpu == -1 && strlen(nic.name) > 0);
+    CHECK(!port && worker.gpu == FANRAIL_DEVICE_HOST && worker.cpu == -1 && strlen(nic.name) > 0);
     INVALID(fanrail_engine_nic_info(pair->near, 0, worker.nic_count, &nic));
 }
 

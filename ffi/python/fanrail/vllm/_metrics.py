@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from statistics import fmean
-from typing import Any, get_args
+from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorPromMetrics,
     KVConnectorStats,
 )
-
-from fanrail import Path
 
 _SECONDS = [0.0001 * 2**n for n in range(20)]
 # The names are those of vLLM's NIXL connector, so that its dashboards carry over.
@@ -21,12 +19,13 @@ _HISTOGRAMS = {
     "bytes_transferred": ("Bytes of each transfer", [4**n for n in range(5, 18)]),
     "num_descriptors": ("Pieces of each transfer that prefill sent", [4**n for n in range(1, 13)]),
 }
+_PATHS = "direct", "packed", "staged", "local"
 _COUNTERS = {
     "num_failed_transfers": "Loads and sends that failed, without aborted ones",
     "num_failed_notifications": "Claims and releases that could not be sent to prefill",
     "num_kv_expired_reqs": "Prompts whose blocks were freed before decode took them",
     "num_notifications_after_expiry": "Requests from decode for blocks that were no longer held",
-    **{f"num_{it}_transfers": f"Transfers that took the {it} path" for it in get_args(Path)},
+    **{f"num_{it}_transfers": f"Transfers that took the {it} path" for it in _PATHS},
 }
 
 
