@@ -52,7 +52,8 @@ fn settle(hub: &Node, peers: usize) -> Holdings {
     hub.with(peers, |host, peers| {
         eventually("the dead are forgotten", || host.engine.peers().len() == peers);
         for ticket in host.tickets.drain(..) {
-            fails(ticket.wait(), PeerLost, &[]);
+            // On tcp, a later engine can get a dead one's port.
+            fails_as_one_of(ticket.wait(), &[PeerLost, PeerRestarted]);
         }
         holdings()
     })
