@@ -114,7 +114,12 @@ fn holdings_level_off_as_peers_join_and_die(setup: &Setup) {
         now.threads == alone.threads && now.descriptors <= alone.descriptors + sockets
     });
     assert!(last.heap_kib <= half.heap_kib + half.heap_kib / 4, "{stages:?}");
-    assert!(last.resident_kib <= half.resident_kib + half.resident_kib / 4, "{stages:?}");
+    // The tcp provider of the system's libfabric may be that of 1.17, which leaks for each connection.
+    let leak_kib = if setup.get("FANRAIL_LIBFABRIC").is_empty() { 5 * joining / 2 } else { 0 };
+    assert!(
+        last.resident_kib <= half.resident_kib + half.resident_kib / 4 + leak_kib,
+        "{stages:?}"
+    );
 }
 
 #[test]
