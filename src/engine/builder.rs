@@ -132,7 +132,7 @@ impl Builder {
     }
 
     /// The size of each of a worker's rings, for the packed and staged paths. 0 turns those off.
-    /// The default is 192 MiB of GPU memory, and 16 MiB of host memory.
+    /// The default is 256 MiB of GPU memory, and 16 MiB of host memory.
     pub fn ring(self, bytes: usize) -> Self {
         self.set("ring", &bytes.to_string())
     }

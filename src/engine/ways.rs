@@ -20,8 +20,8 @@ use crate::worker::{Adoption, Request};
 
 const SLOTS: usize = 32;
 
-/// The default sizes, by [`RingKind`]. A GPU's keeps 400 Gbps going beside kernels of 2 ms.
-const RING_BYTES: [usize; 2] = [16 << 20, 192 << 20];
+/// The default sizes, by [`RingKind`]. A GPU's keeps 400 Gbps going beside kernels of 1.6 ms.
+const RING_BYTES: [usize; 2] = [16 << 20, 256 << 20];
 
 /// What a worker sets up when a region first needs it.
 #[derive(Default)]

@@ -169,28 +169,35 @@ class Pair:
             with pytest.raises(fanrail.RevokedError):
                 ticket.wait()
 
-    def free_memory_while_held(self, path):
-        """The free waits for the stream, which waits for our call, which may wait for the free.
+    def free_memory_during(self, action):
+        """The free waits for the held stream, and the driver blocks launches until it returns."""
+        driver = ctypes.CDLL("libcuda.so.1")
+        threading.Timer(0.2, action).start()
+        assert driver.cuMemFree_v2(self.spare) == 0
 
-        Returns the ticket's error, if any.
-        """
+    def allocate_spare(self):
         self.reset(is_filled=True)
-        driver, spare = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
-        assert driver.cuMemAlloc_v2(ctypes.byref(spare), ctypes.c_size_t(64 << 20)) == 0
+        driver, self.spare = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
+        assert driver.cuMemAlloc_v2(ctypes.byref(self.spare), ctypes.c_size_t(64 << 20)) == 0
+
+    def block_our_kernels(self):
+        self.allocate_spare()
         counter = fanrail.Counter("host")
         with self.to_sender.ticket(deadline=10) as ticket:
             self.hold(ticket)
-            self.write(path, ticket=ticket.id, layer_by_layer=(counter, 0, LAYERS))
-            threading.Timer(0.2, counter.advance_now).start()
-            assert driver.cuMemFree_v2(spare) == 0
-            try:
+            self.write("packed", ticket=ticket.id, layer_by_layer=(counter, 0, LAYERS))
+            self.free_memory_during(counter.advance_now)
+            with pytest.raises(fanrail.CudaError, match="released early"):
                 ticket.wait()
-            except fanrail.CudaError as error:
-                return str(error)
-            return None
 
-    def block_our_kernels(self):
-        assert "released early" in self.free_memory_while_held("packed")
+    def flush_during_a_free(self):
+        """Nothing is written, because soft-efa's own copies to a GPU would wait for the free."""
+        self.allocate_spare()
+        with self.to_sender.ticket(deadline=10) as ticket:
+            self.hold(ticket)
+            self.free_memory_during(ticket.revoke)
+            with pytest.raises(fanrail.RevokedError):
+                ticket.wait()
 
     def hold_too_many(self):
         self.reset(is_filled=True)
@@ -270,8 +277,7 @@ def test_arrival_releases_a_stream(run, path):
 def test_arrival_releases_a_stream_on_a_flushed_gpu():
     with gpu_process(Pair, FANRAIL_FLUSH="on") as pair:
         pair.release_by_arrival("direct")
-        error = pair.free_memory_while_held("direct")
-        assert error is None or "released early" in error
+        pair.flush_during_a_free()
 
 
 def test_the_end_of_a_transfer_releases_a_stream(run):
