@@ -69,6 +69,8 @@ def test_indices_are_copied(move):
         (np.array([1, -2], np.int8), OutOfRangeError, r"src\[1\].*negative"),
         (range(1, -2, -1), OutOfRangeError, r"src\[2\].*negative"),
         ([2**32], OutOfRangeError, "32 bits"),
+        (np.array([1, 2**32]), OutOfRangeError, r"src\[1\].*32 bits"),
+        (np.array([1, -2]), OutOfRangeError, r"src\[1\].*negative"),
         ([2**200], OutOfRangeError, "64 bits"),
         (np.array([2**63], np.uint64), OutOfRangeError, "32 bits"),
         (range(2**70, 2**70 + 1), OutOfRangeError, "64 bits"),
