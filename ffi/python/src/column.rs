@@ -1,6 +1,5 @@
 //! Reads a column of unsigned integers from a list, a range or an array.
 
-use fanrail::Indices;
 use fanrail::limits::PIECES;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyRange, PyRangeMethods, PyTuple};
@@ -21,36 +20,12 @@ pub fn read<T: TryFrom<i128>>(object: &Bound<'_, PyAny>, name: &str) -> Result<V
         let len = range.len().map_err(too_large)?;
         collect(len, name, |position| start as i128 + position as i128 * step as i128)
     } else {
-        from_axis(&Array::new(object)?, name)
-    }
-}
-
-/// Page numbers. The usual array, of 64-bit numbers that lie end to end, takes one pass.
-pub fn read_indices(object: &Bound<'_, PyAny>, name: &str) -> Result<Indices> {
-    let is_plain = object.is_instance_of::<PyList>()
-        || object.is_instance_of::<PyTuple>()
-        || object.is_instance_of::<PyRange>();
-    if is_plain {
-        return Ok(read::<u32>(object, name)?.into());
-    }
-    let array = Array::new(object)?;
-    let Shape { address, element, element_bytes, is_on_host, .. } = array.shape;
-    if let (&[(len @ ..=PIECES, 8)], Element::Signed | Element::Unsigned, 8, true) =
-        (&array.shape.axes[..], element, element_bytes, is_on_host)
-    {
-        let mut bits = 0;
-        let narrowed = (0..len).map(|position| {
-            // SAFETY: the exporter vouches for these elements of host memory while `array` lives.
-            let value = unsafe { (address as *const u64).add(position).read_unaligned() };
-            bits |= value;
-            value as u32
-        });
-        let indices = narrowed.collect();
-        if bits <= u32::MAX.into() {
-            return Ok(indices);
+        let array = Array::new(object)?;
+        match array.shape.axes[..] {
+            [axis] => from_array(&array, 0, axis, name),
+            ref axes => Err(fail!(InvalidArgument, "{name} has {} dimensions, not 1", axes.len())),
         }
     }
-    Ok(from_axis::<u32>(&array, name)?.into())
 }
 
 /// Reads the named columns of a list of rows, or of an array of two dimensions.
@@ -128,13 +103,6 @@ fn from_objects<'py, T: TryFrom<i128>>(
         column.push(T::try_from(value).map_err(|_| out_of_range::<T>(name, position, value))?);
     }
     Ok(column)
-}
-
-fn from_axis<T: TryFrom<i128>>(array: &Array<'_>, name: &str) -> Result<Vec<T>> {
-    match array.shape.axes[..] {
-        [axis] => from_array(array, 0, axis, name),
-        ref axes => Err(fail!(InvalidArgument, "{name} has {} dimensions, not 1", axes.len())),
-    }
 }
 
 /// Walks one of the array's axes, from the element that is `offset` bytes after its first.

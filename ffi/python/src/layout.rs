@@ -23,7 +23,7 @@ impl Indices {
     fn read(object: &Bound<'_, PyAny>, name: &str) -> Result<fanrail::Indices> {
         match object.cast::<Self>() {
             Ok(shared) => Ok(shared.get().0.clone()),
-            Err(_) => column::read_indices(object, name),
+            Err(_) => Ok(column::read::<u32>(object, name)?.into()),
         }
     }
 }

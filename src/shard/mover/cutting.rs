@@ -18,10 +18,6 @@ use crate::wire::{Action, CHUNK_ENTRIES, CHUNK_RUNS, Request, Run};
 /// Chunks under way for one priority of one link. Through the rings, slots run out first.
 const CHUNKS: usize = 48;
 
-/// The list entries of a local chunk. Its lists take longer to travel than its pages to copy, so short
-/// ones let the two overlap. Both lists of this many fill two or three frames.
-const LOCAL_ENTRIES: usize = 3968;
-
 /// Each strip starts at a multiple of this in its slot, so that it can be copied in wide words.
 const STRIP_ALIGNMENT: usize = 16;
 
@@ -49,10 +45,8 @@ pub struct Cutting {
 impl Active {
     /// As many strips as fit in one chunk, each with its part and its place in a slot.
     fn cut(&mut self, chunk_bytes: usize) -> Vec<(usize, usize, Strip)> {
-        let is_local = matches!(self.job.plan, Plan::Local { .. });
-        let entries = if is_local { LOCAL_ENTRIES } else { CHUNK_ENTRIES };
         let (mut strips, mut room) =
-            (Vec::new(), Room { chunk_bytes, bytes: chunk_bytes, entries });
+            (Vec::new(), Room { chunk_bytes, bytes: chunk_bytes, entries: CHUNK_ENTRIES });
         while strips.len() < CHUNK_RUNS && self.has_open_work() {
             let (part, layers) = (self.part, self.open_layers_of_part());
             match self.cursor.cut(&self.job.parts[part].layout, layers, room) {
