@@ -121,15 +121,16 @@ impl<M: Messenger> Control<M> {
             None => Ok(()),
         }
         .map_err(|why| self.me.explain(&name, &why))?;
-        if let Some(&peer) = self.open.get(&contact.engine).or(self.greeting.get(&contact.engine)) {
+        if let Some(&peer) = self.open.get(&contact.engine) {
             return Ok(peer);
         }
+        let greeting = self.greeting.get(&contact.engine).copied();
         match self.fullness() {
             Some(Refusal::TooManyPeers) => {
                 Err(err!(LimitExceeded, "this engine has {PEERS} peers"))
             }
             Some(_) => Err(err!(QueueFull, "over {UNREAD_BYTES} bytes of messages are unread")),
-            None => self.add_session(contact, now).ok_or_else(|| {
+            None => greeting.or_else(|| self.add_session(contact, now)).ok_or_else(|| {
                 err!(
                     Unreachable,
                     "the fabric does not accept the address of {name}. {SILENT_FABRIC}"
