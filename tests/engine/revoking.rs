@@ -168,7 +168,10 @@ fn writes_held_up_in_the_network_miss_pages_that_were_taken_back(setup: &Setup) 
         let (sender, at) = (cut_off.node("sender"), way as usize);
         sender.connect(&owner);
         sender.flood(&owner, at, owner.grant(&sender));
-        sender.run(|_| eventually("it is cut off", || gauges::nic_counters(c"writes")[0] > 2000));
+        sender.run(|_| {
+            let posted = || [c"writes", c"sends"].map(|it| gauges::nic_counters(it)[0]);
+            eventually("it is cut off", || posted().iter().sum::<u64>() > 2000);
+        });
         take_back(&owner, "sender", at, way);
         (sender, at)
     });
