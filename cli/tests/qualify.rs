@@ -35,12 +35,11 @@ fn qualify(name: &str, variables: &[(&str, &str)]) -> Option<(Ended, String)> {
     Some((ended, text))
 }
 
-/// The items of the first list below a heading of the manual.
-fn unconfirmed(page: &str, heading: &str) -> usize {
-    let text = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs").join(page))
-        .unwrap();
-    let section = text.split_once(heading).unwrap().1.split("\n#").next().unwrap();
-    section.lines().filter(|line| line.starts_with("- ")).count()
+/// How many assumptions the manual lists.
+fn listed_assumptions() -> usize {
+    let page = include_str!("../../docs/status.md");
+    let sections = page.split("\n## ").filter(|section| section.starts_with("Assumptions about"));
+    sections.flat_map(str::lines).filter(|line| line.starts_with("- ")).count()
 }
 
 #[test]
@@ -52,9 +51,7 @@ fn the_report_has_the_checks_the_rates_and_every_assumption() {
     assert_eq!(report.matches(" 64 KiB ").count(), 6, "{report}");
 
     let assumptions = report.split_once("## Assumptions").unwrap().1;
-    let listed = unconfirmed("promises.md", "## Not confirmed")
-        + unconfirmed("files.md", "### Not confirmed");
-    assert_eq!(assumptions.matches("\n### ").count(), listed);
+    assert_eq!(assumptions.matches("\n### ").count(), listed_assumptions());
     assert_eq!(assumptions.matches("holds: 0 wrong bytes").count(), 4, "{assumptions}");
     assert!(assumptions.contains("spare endpoints\n\n    holds: "), "{assumptions}");
 }

@@ -1,4 +1,4 @@
-//! A trial for each thing that `docs/files.md` lists as not confirmed.
+//! A trial for each assumption about GPUDirect Storage in `docs/status.md`.
 
 use std::path::Path;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! A trial for each thing that `docs/promises.md` lists as not confirmed on hardware.
+//! A trial for each assumption about NICs in `docs/status.md`.
 
 use std::time::{Duration, Instant};
 
