@@ -16,18 +16,14 @@ url=file://$scratch/source
 export CARGO_TARGET_DIR="$root/target/packages" CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off
 export FANRAIL_PROVIDER=tcp MAKEFLAGS=
 
-# example LANGUAGE PAGE prints the page's first block of that language.
-example() {
-	awk -v fence="\`\`\`$1" '$0 == fence { is_in = 1; next } is_in && /^```/ { exit } is_in' "source/$2"
-}
-
 say "cargo package"
 (cd source && cargo package --quiet --locked -p fanrail)
 
 say "the crate as a git dependency"
 cargo new --quiet --vcs none user
-example rust README.md >user/src/main.rs
-(cd user && cargo add --quiet fanrail --git "$url" && cargo run --quiet | grep 'bytes came by')
+example rust source/docs/rust.md >user/src/main.rs
+(cd user && cargo add --quiet fanrail --git "$url" && cargo run --quiet) >printed
+example text source/docs/rust.md | diff - printed
 
 # bench PROGRAM... moves pages between two processes.
 bench() {
@@ -38,7 +34,7 @@ say "cargo install"
 cargo install --quiet --locked --root installed --git "$url" fanrail-cli
 bench installed/bin/fanrail
 
-example python docs/python.md >hand_over.py
+example python source/docs/python.md >hand_over.py
 # install_and_run NAME REQUIREMENT
 install_and_run() {
 	say "pip install: $1"

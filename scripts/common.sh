@@ -27,6 +27,12 @@ have() {
 	command -v "$1" >/dev/null 2>&1
 }
 
+# example LANGUAGE PAGE [N] prints the first, or the Nth, block of that language in a Markdown page.
+example() {
+	awk -v fence="\`\`\`$1" -v wanted="${3:-1}" '$0 == fence && ++seen == wanted { is_in = 1; next }
+		is_in && /^```/ { exit } is_in; END { exit !is_in }' "$2"
+}
+
 # libfabric_of X.Y
 libfabric_of() {
 	echo "$build/libfabric-$1/lib/libfabric.so.1"

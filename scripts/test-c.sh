@@ -33,10 +33,10 @@ compile() {
 }
 # A later field could hide in padding, which an older caller leaves uninitialised.
 compile -Wpadded -fsyntax-only -x c "$prefix/include/fanrail.h"
-# manual LANGUAGE prints the guide's examples, each as a function.
+# manual LANGUAGE prints the examples after the first of that language's guide, each as a function.
 manual() {
-	awk -v fence="\`\`\`$1" '$0 == fence { print "void example" NR "(void) {"; is_in = 1; next }
-		is_in && /^```/ { print "}"; is_in = 0 } is_in' "$root/docs/c.md" | grep .
+	awk -v fence="\`\`\`$1" '$0 == fence && seen++ { print "void example" NR "(void) {"; is_in = 1; next }
+		is_in && /^```/ { print "}"; is_in = 0 } is_in' "$root/docs/$1.md" | grep .
 }
 manual c >manual.c
 manual cpp >manual.cpp
@@ -57,6 +57,15 @@ export MAKEFLAGS=
 CXXFLAGS=$flags cmake -S tests/installed -B cmake -DCMAKE_PREFIX_PATH="$prefix" \
 	-DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON >/dev/null
 cmake --build cmake --parallel 2 >/dev/null
+
+say "running the first program of each guide, by the guide's commands"
+for language in c cpp; do
+	guide=$root/docs/$language.md
+	example $language "$guide" >hand_over.$language
+	example sh "$guide" 2 >commands
+	LD_LIBRARY_PATH=$prefix/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} timeout 120 sh -e commands >printed
+	example text "$guide" | diff - printed
+done
 
 # run_all [WRAPPER...]
 run_all() {

@@ -123,9 +123,20 @@ def test_the_stubs_have_the_modules_docstrings() -> None:
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("guide", ["python", "files", "services"])
-def test_the_examples_of_the_guide_run(guide):
-    examples = re.findall(r"```python\n(.*?)```", source(f"docs/{guide}.md"), re.DOTALL)
+def blocks(fence, guide):
+    return re.findall(rf"```{fence}\n(.*?)```", source(f"docs/{guide}.md"), re.DOTALL)
+
+
+def test_the_first_program_of_the_guide_prints_what_the_guide_says(tmp_path):
+    (tmp_path / "hand_over.py").write_text(blocks("python", "python")[0])
+    command = [sys.executable, tmp_path / "hand_over.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=90, check=False)
+    assert (done.returncode, done.stderr, done.stdout) == (0, "", blocks("text", "python")[0])
+
+
+@pytest.mark.parametrize(("guide", "first"), [("python", 1), ("files", 0), ("services", 0)])
+def test_the_examples_of_the_guide_run(guide, first):
+    examples = blocks("python", guide)[first:]
     assert examples
     done = subprocess.run(
         [sys.executable, "-c", "\n".join(examples)], capture_output=True, text=True, check=False
@@ -135,6 +146,6 @@ def test_the_examples_of_the_guide_run(guide):
 
 @pytest.mark.parametrize(("guide", "fence"), [("files", "py"), ("kubernetes", "python")])
 def test_the_examples_that_cannot_run_here_compile_and_use_real_names(guide, fence):
-    [example] = re.findall(rf"```{fence}\n(.*?)```", source(f"docs/{guide}.md"), re.DOTALL)
+    [example] = blocks(fence, guide)
     compile(example, guide, "exec")
     assert set() < set(re.findall(r"fanrail\.(\w+)", example)) <= set(fanrail.__all__)
