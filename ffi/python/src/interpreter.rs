@@ -11,7 +11,7 @@ use std::ops::Deref;
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyString, PyTuple, PyType};
 use pyo3::{BoundObject, IntoPyObject};
 
 type Call = unsafe extern "C-unwind" fn(*mut PyObject, *mut PyObject) -> *mut PyObject;
@@ -69,6 +69,53 @@ impl PyFunction {
             let call: Call = mem::transmute(black_box(ffi::PyObject_CallObject as *const ()));
             let result = parking_at_exit(|| call(function.as_ptr(), arguments.as_ptr()));
             Bound::from_owned_ptr_or_err(py, result)
+        }
+    }
+}
+
+/// A frozen dataclass in the Python half of the package, for results that a caller is waiting for.
+/// Running its `__init__` would take tens of microseconds after a wait, when the caches are cold.
+pub struct Record<const FIELDS: usize> {
+    class: PyFunction,
+    fields: [&'static str; FIELDS],
+    names: PyOnceLock<[Py<PyString>; FIELDS]>,
+}
+
+impl<const FIELDS: usize> Record<FIELDS> {
+    pub const fn new(
+        module: &'static str,
+        name: &'static str,
+        fields: [&'static str; FIELDS],
+    ) -> Self {
+        Self { class: PyFunction::new(module, name), fields, names: PyOnceLock::new() }
+    }
+
+    pub fn make<'py>(
+        &self,
+        py: Python<'py>,
+        values: [&Bound<'py, PyAny>; FIELDS],
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let class = self.class.function(py)?.bind(py).cast::<PyType>()?;
+        let names = loop {
+            match self.names.get(py) {
+                Some(names) => break names,
+                None => {
+                    _ = self.names.set(py, self.fields.map(|it| PyString::intern(py, it).into()))
+                }
+            }
+        };
+        // SAFETY: the GIL is held, and the class derives from `object` alone. These calls are what
+        // `object.__new__` and the dataclass's own `__init__` make.
+        unsafe {
+            let record = ffi::PyType_GenericAlloc(class.as_type_ptr(), 0);
+            let record = Bound::from_owned_ptr_or_err(py, record)?;
+            for (name, value) in names.iter().zip(values) {
+                if ffi::PyObject_GenericSetAttr(record.as_ptr(), name.as_ptr(), value.as_ptr()) < 0
+                {
+                    return Err(PyErr::fetch(py));
+                }
+            }
+            Ok(record)
         }
     }
 }

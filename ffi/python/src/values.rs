@@ -6,10 +6,10 @@ use std::time::Duration;
 use fanrail::bindings::heap;
 use fanrail::{Access, Device, EngineInfo, NicInfo, Priority, Report, WorkerInfo};
 use pyo3::prelude::*;
-use pyo3::types::{PyInt, PyString, PyTuple};
+use pyo3::types::{PyBool, PyFloat, PyInt, PyString, PyTuple};
 
 use crate::error::{Failure, Result, fail, wrong_type};
-use crate::interpreter::PyFunction;
+use crate::interpreter::{PyFunction, Record};
 
 pub const TYPES: &str = "fanrail._types";
 
@@ -118,9 +118,12 @@ pub fn device(text: &str) -> Result<Device> {
 }
 
 pub fn report<'py>(py: Python<'py>, report: &Report) -> PyResult<Bound<'py, PyAny>> {
-    static REPORT: PyFunction = PyFunction::new(TYPES, "Report");
+    static REPORT: Record<4> =
+        Record::new(TYPES, "Report", ["bytes", "elapsed", "path", "emulated"]);
     let Report { bytes, elapsed, path, emulated, .. } = *report;
-    REPORT.call(py, (bytes, elapsed.as_secs_f64(), word(path), emulated))
+    let (bytes, elapsed) = (PyInt::new(py, bytes), PyFloat::new(py, elapsed.as_secs_f64()));
+    let (path, emulated) = (PyString::new(py, &path.to_string()), PyBool::new(py, emulated));
+    REPORT.make(py, [&bytes, &elapsed, &path, &emulated])
 }
 
 pub fn engine_info<'py>(py: Python<'py>, info: &EngineInfo) -> PyResult<Bound<'py, PyAny>> {

@@ -30,6 +30,15 @@ def test_scattered_pages_are_written_and_nothing_else(link, server):
     assert 0 < report.elapsed < PATIENCE_S
 
 
+def test_a_report_is_like_one_that_its_class_has_made(link):
+    report = link.peer.write(link.local, link.remote, Layout.range(0, 0, 8)).wait()
+    made = fanrail.Report(8, report.elapsed, "direct", False)
+    assert (report, hash(report), repr(report)) == (made, hash(made), repr(made))
+    assert pickle.loads(pickle.dumps(report)) == made
+    with pytest.raises(AttributeError):
+        report.bytes = 0
+
+
 def test_a_read_takes_half_pages_over_layers(link, server):
     server.fill(seed=2)
     half, layer = PAGE_BYTES // 2, 16 * PAGE_BYTES
