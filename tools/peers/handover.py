@@ -100,6 +100,16 @@ class Model:
         event.record(self.stream)
         return event
 
+    def origin(self) -> tuple[float, Any]:
+        """An event on the idle stream and its time, which tie the GPU's clock to ours."""
+        tries = []
+        for _ in range(5):
+            before, event = time.perf_counter(), self.mark()
+            event.synchronize()
+            tries.append((time.perf_counter() - before, before, event))
+        took, before, event = min(tries, key=lambda it: it[0])
+        return before + took / 2, event
+
     def step(self) -> None:
         with self.torch.cuda.stream(self.stream):
             self._graph.replay()
@@ -163,16 +173,13 @@ def beside(device: str, rounds: int) -> Figures:
 
 
 def layers(device: str, rounds: int) -> Figures:
-    """From the end of the last layer's kernel, by page size and the steps that follow it."""
+    """From the end of the last layer's kernel, by page size, path and the steps that follow it."""
     model = Model(KERNELS["0.2"][0], 2)
     pair = Pair(device, rounds)
     counter = pair.fanrail.Counter(device)
 
-    def time_left(layout: Any, later_steps: int) -> tuple[float, float]:
-        # An event on the idle stream ties the GPU's clock to ours.
-        before, marks = time.perf_counter(), [model.mark()]
-        marks[0].synchronize()
-        origin = (before + time.perf_counter()) / 2
+    def time_left(layout: Any, path: str, later_steps: int) -> tuple[float, float]:
+        (origin, first), marks = model.origin(), []
 
         def compute() -> None:
             for layer in range(1, LAYERS + 1):
@@ -183,15 +190,20 @@ def layers(device: str, rounds: int) -> Figures:
             for _ in range(later_steps):
                 model.step()
 
-        _, arrived = pair.hand_over(layout, compute, layer_by_layer=(counter, counter.value, 1))
+        pace, required = (counter, counter.value, 1), None if path == "auto" else path
+        _, arrived = pair.hand_over(layout, compute, layer_by_layer=pace, path=required)
         model.stream.synchronize()
-        return origin + marks[0].elapsed_time(marks[1]) / 1e3, arrived
+        return origin + first.elapsed_time(marks[0]) / 1e3, arrived
 
-    def median_us(page: int, later_steps: int) -> float:
+    def median_us(page: int, path: str, later_steps: int) -> float:
         layout = pair.layout(page, 320)
-        return pair.median_us(lambda: time_left(layout, later_steps))
+        return pair.median_us(lambda: time_left(layout, path, later_steps))
 
-    return {f"{page} {later}": median_us(page, later) for page in (8192, 256) for later in (0, 8)}
+    return {
+        f"{page} {path} {later}": median_us(page, path, later)
+        for page, path in ((8192, "auto"), (8192, "packed"), (256, "auto"))
+        for later in (0, 8)
+    }
 
 
 def main() -> None:

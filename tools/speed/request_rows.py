@@ -149,11 +149,11 @@ def beside_model(run: Programs, sample: Sampler) -> Lines:
 def layer_by_layer(run: Programs, sample: Sampler) -> Lines:
     wire = wire_us(320 / LAYERS)
     for cell, us in sample.median("fanrail", partial(run.handover, "layers")).items():
-        page, later_steps = cell.split()
+        page, path, later_steps = cell.split()
         is_last = later_steps == "0"
         then = "" if is_last else ", while more kernels follow"
         yield Line(
-            f"Time left after the last layer's kernel, {named(page)} pages{then}",
+            f"Time left after the last layer's kernel, {named(page)} pages, `{path}`{then}",
             "that layer's wire time, plus 150 µs" if is_last else "",
             f"{us:,.0f} µs",
             f"{wire:.0f} µs",
