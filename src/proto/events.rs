@@ -183,9 +183,9 @@ pub enum FromWorker {
     Reachability(PeerId, WorkerId, Reachability),
     /// Writes to this epoch of a peer's worker were given up, and may still arrive.
     FenceNeeded(PeerId, WorkerId, Epoch),
-    /// A ticket's `Released` will soon be sent or received.
+    /// A ticket's `Released` will soon be received.
     ExpectMessage,
-    /// The same, for a transfer that cannot tell the owner so by immediate data.
+    /// A ticket's `Released` will soon be sent to this peer.
     Underway(PeerId),
     /// A transfer under a ticket has succeeded, and the worker tells its caller.
     Succeeded(PeerId, TicketId, TransferId, Report),

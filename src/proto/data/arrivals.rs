@@ -6,6 +6,7 @@
 use std::ops::ControlFlow;
 
 use super::DataPlane;
+use super::links::Link;
 use super::op_table::Piece;
 use super::post::piece_bytes;
 use crate::layout::Cursor;
@@ -40,6 +41,17 @@ fn few_pieces(submission: &Submission, routes: usize) -> Option<Vec<Piece>> {
     Some(pieces)
 }
 
+impl Link {
+    /// Has a message go ahead of a ticket's `Released`. It wakes both control threads, and leaves the
+    /// code that sends and receives in their caches.
+    pub(super) fn announce(&mut self, now: Nanos) -> Option<FromWorker> {
+        (now >= self.announced_at + ANNOUNCEMENT_GAP).then(|| {
+            self.announced_at = now;
+            FromWorker::Underway(self.peer)
+        })
+    }
+}
+
 impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
     /// Decides how the owner learns of a write whose last bytes may now go. `is_whole` says that its
     /// first bytes have not gone before.
@@ -55,11 +67,8 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
                 Some(pieces) => transfer.set_pieces(pieces, Some(Subject::Ticket(tag))),
                 None => transfer.heads_up = Some(tag),
             }
-        } else if !matches!(submission.plan, PathPlan::Rings { .. })
-            && now >= link.announced_at + ANNOUNCEMENT_GAP
-        {
-            link.announced_at = now;
-            self.outputs.push(FromWorker::Underway(link.peer));
+        } else if !matches!(submission.plan, PathPlan::Rings { .. }) {
+            self.outputs.extend(link.announce(now));
         }
     }
 

@@ -12,11 +12,16 @@ use super::transfer::Queue;
 use super::users::Users;
 use crate::error::Error;
 use crate::limits::WORKERS;
-use crate::os::clock::{NEVER, Nanos};
+use crate::os::clock::{MILLISECOND, NEVER, Nanos};
 use crate::proto::events::{MetricsRow, RemoteKeys};
 use crate::proto::io::{Copier, DataTransport, Dest};
 use crate::proto::wire::{Endpoints, PublicAddress};
 use crate::types::{Direction, Epoch, ExportId, PeerId, WorkerId};
+
+/// Resolving a NIC's address is a firmware command. A new link resolves the pairs of NICs that it
+/// does not use only after this time, so that its first transfer does not wait for them. A peer tries
+/// those pairs much later, when all the usual ones have failed again and again.
+const SPARE_PAIRS_DELAY: Nanos = 20 * MILLISECOND;
 
 pub struct PeerView {
     pub name: Arc<str>,
@@ -55,6 +60,8 @@ pub struct Link {
     /// Each of our rails resolves every rail of the peer's worker, because EFA refuses RDMA from an
     /// address that it does not know.
     dests: Vec<(usize, Dest)>,
+    /// The pairs of a local and a remote rail that are not in `dests` yet.
+    unresolved: Vec<(usize, usize)>,
     pub routes: Vec<usize>,
     pub next_route: usize,
     /// Local rail `i` is paired with remote rail `i + shift`.
@@ -173,6 +180,7 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
                 fence_requested: 0,
                 fence_delayed: 0,
                 dests: Vec::new(),
+                unresolved: Vec::new(),
                 routes: Vec::new(),
                 next_route: 0,
                 shift: 0,
@@ -216,29 +224,52 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
             return;
         }
         let index = self.link(peer, worker);
-        let mut dests = Vec::new();
-        for rail in 0..self.op_tables.len() {
-            for remote in endpoints.rails.iter().flatten() {
-                dests.extend(
-                    self.transport.resolve(rail, peer, &remote.endpoint).map(|it| (rail, it)),
-                );
-            }
+        let (link, ours) = (&mut self.links[index], self.op_tables.len());
+        let (old, theirs) = (std::mem::take(&mut link.dests), endpoints.rails.len());
+        (link.endpoints, link.is_searching) = (endpoints, false);
+        // The pairs that both sides begin with come last, and so are resolved first.
+        let is_usual =
+            |&(our, their): &(usize, usize)| our % theirs == their || their % ours == our;
+        link.unresolved = (0..ours * theirs).map(|pair| (pair % ours, pair / ours)).collect();
+        link.unresolved.sort_by_key(is_usual);
+        if old.is_empty() && link.shift == 0 {
+            self.resolve_pairs(index, ours.max(theirs));
+            self.unresolved.push_back((now + SPARE_PAIRS_DELAY, index));
+        } else {
+            self.resolve_pairs(index, usize::MAX);
         }
-        self.links[index].endpoints = endpoints;
-        self.links[index].is_searching = false;
         self.build_routes(index, now);
         // The old destinations are released last, so that the NIC keeps its address handles for the
         // peer's NICs.
-        for (rail, dest) in std::mem::replace(&mut self.links[index].dests, dests) {
-            self.transport.release(rail, dest);
-        }
+        old.into_iter().for_each(|(rail, dest)| self.transport.release(rail, dest));
         self.links[index].down_since = NEVER;
         self.touch(index);
+    }
+
+    fn resolve_pairs(&mut self, index: usize, most: usize) {
+        let Link { peer, endpoints, dests, unresolved, .. } = &mut self.links[index];
+        for (ours, theirs) in std::iter::from_fn(|| unresolved.pop()).take(most) {
+            let remote = endpoints.rails[theirs].as_ref();
+            let dest = remote.and_then(|it| self.transport.resolve(ours, *peer, &it.endpoint));
+            dests.extend(dest.map(|dest| (ours, dest)));
+        }
+    }
+
+    /// Resolves one more pair of a new link, so that a turn waits for one command of a NIC at most.
+    pub(super) fn resolve_spare_pair(&mut self, now: Nanos) {
+        let Some(&(_, index)) = self.unresolved.front().filter(|it| now >= it.0) else { return };
+        match self.links.get(index).is_some_and(|link| !link.unresolved.is_empty()) {
+            true => self.resolve_pairs(index, 1),
+            false => _ = self.unresolved.pop_front(),
+        }
     }
 
     /// Replaces a link's routes. The side with fewer rails uses some of them twice.
     pub(super) fn build_routes(&mut self, index: usize, now: Nanos) {
         self.retire_routes(index);
+        if self.links[index].is_searching {
+            self.resolve_pairs(index, usize::MAX);
+        }
         let link = &mut self.links[index];
         let (ours, theirs) = (self.op_tables.len(), link.endpoints.rails.len());
         for pair in 0..if link.is_searching { ours * theirs } else { ours.max(theirs) } {

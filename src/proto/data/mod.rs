@@ -98,6 +98,8 @@ pub struct DataPlane<T: ?Sized, C> {
     regions: FxHashMap<RegionId, Users>,
     peers: FxHashMap<PeerId, PeerView>,
     links: Slab<Link>,
+    /// The new links that have pairs of NICs left to resolve, and when to begin.
+    unresolved: VecDeque<(Nanos, usize)>,
     routes: Slab<Route>,
     /// For each class, the links that have something to post.
     ready: [VecDeque<usize>; CLASSES],
@@ -167,6 +169,7 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
             regions: FxHashMap::default(),
             peers: FxHashMap::default(),
             links: Slab::new(),
+            unresolved: VecDeque::new(),
             routes: Slab::new(),
             ready: Default::default(),
             transfers: Slab::new(),
@@ -245,7 +248,9 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
 
     /// One turn of the loop, each phase within a budget. Returns whether any bytes made progress.
     pub fn turn(&mut self, now: Nanos) -> bool {
-        let reaped = self.reap(now) == Some(true);
+        // With nothing in flight, reaping would only delay a new transfer's first post.
+        let posts_first = self.in_flight == 0 && self.ready.iter().any(|it| !it.is_empty());
+        let mut reaped = !posts_first && self.reap(now) == Some(true);
         if now >= self.timer_at() {
             self.run_timers(now);
         }
@@ -256,6 +261,7 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
         }
         let rotated = self.phase != Phase::Open && self.advance_rotation(now);
         let posted = self.phase.is_posting() && self.post(now);
+        reaped |= posts_first && self.reap(now) == Some(true);
         if reaped || chunked {
             self.used_at = now;
         }
@@ -290,12 +296,14 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
         let first = |set: &BTreeSet<(Nanos, usize)>| set.first().map_or(NEVER, |entry| entry.0);
         let maintenance = self.probe_at.min(self.health_check_at).min(self.reopen_at);
         let maintenance = maintenance.min(self.chunks.wake_at(&self.tuning));
+        let maintenance = maintenance.min(self.unresolved.front().map_or(NEVER, |it| it.0));
         first(&self.deadlines).min(first(&self.failing)).min(maintenance)
     }
 
     fn run_timers(&mut self, now: Nanos) {
         self.expire(now);
         self.run_chunk_timers(now);
+        self.resolve_spare_pair(now);
         if now >= self.probe_at {
             self.probe(now);
         }

@@ -9,7 +9,6 @@ use super::{ActiveTransfer, DataPlane};
 use crate::error::err;
 use crate::metrics;
 use crate::os::clock::{NEVER, Nanos};
-use crate::proto::events::FromWorker;
 use crate::proto::io::{BATCH_OPS, Batch, Copier, DataTransport, Op, PostError};
 use crate::proto::wire::Immediate;
 use crate::types::{Direction, Priority};
@@ -26,6 +25,9 @@ const MOST_PIECE_BYTES: usize = 512 << 10;
 /// The operations that a route may hold once three quarters of its rail's queue are taken, so that
 /// stuck peers cannot take the rest. In the last eighth of the queue, a route may hold only one.
 const CROWDED_OPS: usize = 4;
+
+/// An idle route gets a batch this short, so that the link's other NICs need not wait long for theirs.
+const FIRST_OPS: usize = 4;
 
 /// The write that wakes an owner goes this far ahead of a transfer's end. That is 170 µs at 400 Gbps,
 /// in which its worker can wake its other threads.
@@ -154,12 +156,13 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
         now: Nanos,
     ) -> Option<usize> {
         let (transfer, route) = (&mut self.transfers[index], &mut self.routes[route_index]);
-        let (op_table, link) = (&mut self.op_tables[route.rail], &self.links[transfer.link]);
+        let (op_table, link) = (&mut self.op_tables[route.rail], &mut self.links[transfer.link]);
         let allowed = match op_table.room() {
             room if room < op_table.depth() / 8 => room.min(usize::from(route.in_flight == 0)),
             room if room < op_table.depth() / 4 => {
                 room.min(CROWDED_OPS.saturating_sub(route.in_flight))
             }
+            room if route.in_flight == 0 && link.routes.len() > 1 => room.min(FIRST_OPS),
             room => room.min(BATCH_OPS),
         };
         // An equal share for each route, so that even a small transfer uses every NIC.
@@ -177,7 +180,7 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
         let allowed = if heads_up.is_some() { 1 } else { allowed };
         if let Some(tag) = heads_up {
             transfer.immediate = Some((Immediate::heads_up(tag), None));
-            self.outputs.push(FromWorker::ExpectMessage);
+            self.outputs.extend(link.announce(now));
         }
         let regions = &transfer.submission.parts[part];
         let region = Some(regions.local);
