@@ -80,6 +80,7 @@ pub use types::{Access, Device, GpuRegistration, Path, PeerState, Priority, Repo
 /// What the bindings share with the crate. It is not part of the public API.
 #[doc(hidden)]
 pub mod bindings {
+    pub use crate::copy::prefetch;
     pub use crate::layout::{RangeMap, distinct_segments};
     pub use crate::os::fork::{ForkGuard, PerProcess, defer_in_turn, get_or_init};
     pub use crate::os::process::{finish_writes, print_line, spawn};

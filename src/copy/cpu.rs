@@ -14,8 +14,9 @@ const PREFETCH_BYTES: usize = 512;
 
 const CACHE_LINE_BYTES: usize = 64;
 
+/// Asks the CPU to bring the line at any address into its cache.
 #[inline]
-fn prefetch(address: u64) {
+pub fn prefetch(address: u64) {
     // SAFETY: a prefetch is a hint, and faults at no address.
     #[cfg(target_arch = "x86_64")]
     unsafe {

@@ -23,7 +23,7 @@ mod tests;
 mod worker;
 
 pub use address_book::Addresses;
-pub use cpu::copy_on_cpu;
+pub use cpu::{copy_on_cpu, prefetch};
 pub use gpu_jobs::{GpuJobs, GpuThreads};
 pub use ipc::TestPattern;
 pub use pid_proof::PidProof;

@@ -1,9 +1,9 @@
 """The native module. `tools/api/stub_docs.py` copies the docstrings here from its source."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ipaddress import IPv4Address, IPv6Address
-from typing import TypedDict, final, overload
+from typing import Any, TypedDict, final, overload
 
 from typing_extensions import Self, Unpack
 
@@ -64,6 +64,7 @@ __all__ = [
     "RemoteRegion",
     "Responder",
     "Tensor",
+    "TensorLayouts",
     "Ticket",
     "Transfer",
     "TransferBuilder",
@@ -74,6 +75,7 @@ __all__ = [
     "next_log_line",
     "parse_size",
     "run_program",
+    "scan_numbers",
 ]
 
 __version__: str
@@ -474,6 +476,19 @@ def run_program(executable: str, launcher_arguments: list[str], arguments: list[
     """Runs the program, and returns its exit status. `executable` with `launcher_arguments` must
     start it again. A process can call this only once.
     """
+
+@final
+class TensorLayouts:
+    """The storage, address, type, shape and strides of some PyTorch tensors."""
+
+    def __new__(cls, tensors: list[Any]) -> Self: ...
+    def surely_match(self, tensors: list[Any]) -> bool:
+        """Whether these tensors have the same. It is also false where DLPack's C interface cannot
+        tell, as with an old PyTorch or a type that DLPack lacks.
+        """
+
+def scan_numbers(function: Callable[[Any], int], items: list[Any]) -> bytes:
+    """The number that the function gives for each item, in 8 bytes each."""
 
 def finish_writes() -> None:
     """Waits for the process's writes. Exit calls it while the arrays that they read are still

@@ -67,6 +67,7 @@ mod _fanrail {
     #[pymodule_export]
     use crate::{
         address::Address,
+        array::scan::{TensorLayouts, scan_numbers},
         background::next_log_line,
         doctor::doctor,
         engine::Engine,

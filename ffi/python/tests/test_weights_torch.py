@@ -6,8 +6,8 @@ import pytest
 from support import gpu_process
 
 import fanrail
-from fanrail import StaleRegionError
-from fanrail.weights import Publisher, Replica, Shard, pull
+from fanrail import StaleRegionError, _fanrail
+from fanrail.weights import Publisher, Replica, Shard, _plan, pull
 
 torch = pytest.importorskip("torch", reason="the tests of tensors need PyTorch")
 
@@ -88,6 +88,71 @@ def test_the_same_memory_is_laid_out_anew_if_it_means_other_values(
         torch.testing.assert_close(pulled, tensor, rtol=0, atol=0, equal_nan=True)
         publisher.withdraw()
         tensor = change(tensor)
+
+
+@pytest.mark.parametrize("last", [0, 1, 40])
+def test_the_native_comparison_sees_a_change_in_any_tensor_of_a_long_list(last):
+    if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+        pytest.skip("the native comparison needs a PyTorch with DLPack's C interface")
+    others = [torch.nn.Parameter(torch.ones([2] * (at % 3))) for at in range(last)]
+    memory = torch.randn(4, 4, dtype=torch.complex64)
+    layouts = _fanrail.TensorLayouts([*others, memory[:3, :3]])
+    assert layouts.surely_match([it.detach() for it in others] + [memory[:3, :3]])
+    assert not layouts.surely_match(others)
+    for changed in [
+        memory[1:, :3],
+        memory[:2, :3],
+        memory[:3, :3].t(),
+        memory[:3, :3, None],
+        memory[:3, :3].conj(),
+        torch._neg_view(memory[:3, :3]),
+        memory.view(torch.float64)[:3, :3],
+        torch.from_numpy(memory.numpy())[:3, :3],
+        memory[:3, :3].to("meta"),
+        memory[:3, :3].to_sparse(),
+        None,
+    ]:
+        assert not layouts.surely_match([*others, changed])
+
+
+def test_memory_that_was_freed_while_published_is_never_read(publisher, loop_engine, myself):
+    # Short rows are copied by the publisher's CPU, which would crash on unmapped memory.
+    tensor = torch.ones(4096, 4096)
+    publisher.publish(1, {"w": tensor})
+    tensor.untyped_storage().resize_(0)
+    with pytest.raises(StaleRegionError, match="withdrawn, or changed"):
+        pull(loop_engine, myself, "m", shards={"w": Shard(1, 0, 64)})
+
+
+def test_tied_tensors_are_each_watched(publisher, loop_engine, myself):
+    embedding = torch.ones(4)
+    head = embedding.data  # It has a version counter of its own.
+    publisher.publish(1, {"embedding": embedding, "head": head})
+    head += 1
+    with pytest.raises(StaleRegionError):
+        pull(loop_engine, myself, "m")
+
+
+def test_autograd_hears_of_each_tensor_before_a_pull_writes_to_it(
+    publisher, loop_engine, myself, monkeypatch
+):
+    monkeypatch.setattr(_plan, "BLOCK_BYTES", 64)
+    into = {f"w{at}": torch.zeros(1 + at % 50) for at in range(100)}
+    publisher.publish(1, {name: it + 1 for name, it in into.items()})
+
+    def progress(*_):
+        assert all(it._version for it in into.values() if it.any())
+
+    pull(loop_engine, myself, "m", into=into, in_place=True, progress=progress)
+    assert all(it._version and it.all() for it in into.values())
+
+
+@pytest.mark.parametrize("device", ["cpu", " Host", torch.device("cpu")], ids=repr)
+def test_a_step_and_a_device_may_be_given_as_pytorch_has_them(
+    publisher, loop_engine, myself, device
+):
+    publisher.publish(torch.tensor(5), {"w": torch.ones(2)})
+    assert pull(loop_engine, myself, "m", version=5, device=device).tensors["w"].tolist() == [1, 1]
 
 
 def test_the_step_of_another_model_withdraws_nothing(publisher, loop_engine, myself):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +14,9 @@ from fanrail._slices import Selection, Shape
 
 #: What a rank outside a tensor's mesh has of it.
 _NOTHING: Selection = ((),)
+
+_shape = operator.attrgetter("shape")
+_SPLIT = operator.attrgetter("placements"), operator.attrgetter("device_mesh")
 
 
 def _class() -> Any:
@@ -29,10 +34,11 @@ def unwrap(values: list[Any]) -> tuple[list[Any], Sequence[object]]:
         return values, ()
     with sys.modules["torch"].no_grad():
         plain = [it.to_local() if isinstance(it, dtensor) else it for it in values]
-    splits = [
-        isinstance(it, dtensor) and (it.shape, it.placements, it.device_mesh) for it in values
-    ]
-    return plain, splits
+    # Flat lists, since a tuple for each tensor would wake the garbage collector.
+    wrapped = [it for it in values if isinstance(it, dtensor)]
+    is_wrapped = list(map(operator.is_not, plain, values))
+    lengths = list(itertools.chain.from_iterable(map(_shape, wrapped)))
+    return plain, (is_wrapped, lengths, *(list(map(it, wrapped)) for it in _SPLIT))
 
 
 def _chunk(start: int, end: int, rank: int, ranks: int) -> tuple[int, int]:

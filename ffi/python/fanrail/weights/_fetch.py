@@ -13,6 +13,7 @@ import random
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fanrail._errors import (
     Error,
@@ -26,16 +27,13 @@ from fanrail._types import ReadyEvent, TransferEvent
 from fanrail.weights import _manifest, _plan
 from fanrail.weights._manifest import ARRIVED, BLOCKS, CLAIMED
 from fanrail.weights._plan import Block, Cell, Part, Plan
-from fanrail.weights._sources import Choice, Source, Sources, View
+from fanrail.weights._sources import Choice, Source, Sources, View, request_status
 
 #: Blocks under way from one source, which is enough for eight workers, and from all of them.
 _DEPTH, _WINDOW = 16, 32
 
 #: How long the blocks that another replica has claimed are left to it, while nothing else moves.
 _PATIENCE_S = 0.5
-
-#: How long a publisher's Python may take to check its tensors.
-_ANSWER_S = 60.0
 
 #: The errors that are one source's, so that another may do better.
 OF_A_SOURCE = ConnectionError, NotFoundError, StaleRegionError, TimedOutError
@@ -97,6 +95,15 @@ class _Lane:
     has_failed: bool = False
 
 
+class Hooks(NamedTuple):
+    #: Hears of each block before it is read.
+    on_start: Callable[[Block], object]
+    #: Hears of bytes that land, or are lost again.
+    on_bytes: Callable[[int], object]
+    #: Hears of each block that is known to be the version's.
+    on_block: Callable[[Block], object] | None
+
+
 class Fetch:
     def __init__(
         self,
@@ -105,15 +112,12 @@ class Fetch:
         routes: Routes,
         regions: Sequence[Region],
         status: bytearray | None,
-        on_bytes: Callable[[int], object],
-        on_block: Callable[[Block], object] | None,
+        hooks: Hooks,
     ) -> None:
-        """`status` is ours, if we serve the blocks on. `on_bytes` hears of bytes that land, or are
-        lost again, and `on_block` of each block that is known to be the version's.
-        """
+        """`status` is ours, if we serve the blocks on."""
         self._sources, self._choice, self._routes = sources, choice, routes
         self._regions, self._status = regions, status
-        self._on_bytes, self._on_block = on_bytes, on_block
+        self._on_start, self._on_bytes, self._on_block = hooks
         self._blocks = routes.plan.blocks
         self._left = set(range(len(self._blocks)))
         self._free = set(self._left)
@@ -209,6 +213,8 @@ class Fetch:
             view = source.view
             if view is not None and self._choice.admits(view):
                 self._lanes[source] = lane = _Lane(source, view, is_watched=view.header.is_watched)
+                if view.is_complete:
+                    lane.polled_at = now  # Its header is as good as a first status.
                 self._offer_work(lane)
             elif source.is_due(now, 2 * tick):
                 source.ask()
@@ -301,6 +307,7 @@ class Fetch:
                 continue
             if (parts := self._routes.parts(number, lane.view)) is None:
                 continue
+            self._on_start(self._blocks[number])
             self._free.remove(number)
             self._running += 1
             lane.running[number] = 0
@@ -326,7 +333,7 @@ class Fetch:
         lane.is_polling, view = True, lane.view
         if lane.checking and lane.is_watched:
             token = next(self._tokens)
-            request = view.peer.request_on(view.header.status, b"", deadline=_ANSWER_S)
+            request = request_status(view.peer, view.header, _manifest.AFTER_READING)
             self._requests[token] = request, lane
             return request.notify(self._queue, token)
         region, memory = lane.source.scratch(view.status.size)

@@ -6,7 +6,8 @@
   read before a successful read of the status are that version's.
 
 A source that watches its tensors must look at them first. So its readers get the status by a
-request, whose topic is the status's name.
+request, whose topic is the status's name. They also ask before they read, so that they never read
+memory that has been freed since it was published.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import functools
 import hashlib
 import json
 import math
+import operator
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -35,6 +37,12 @@ IS_COMPLETE, IS_WATCHED, BLOCKS = 0, 1, 8
 
 #: The bits of a block's byte.
 CLAIMED, ARRIVED = 1, 2
+
+#: What a request for the status says. Only one that comes after reading vouches for any bytes.
+BEFORE_READING, AFTER_READING = b"before", b""
+
+#: How long a source's Python may take to answer such a request.
+ANSWER_S = 60.0
 
 Library = Literal["numpy", "torch"]
 
@@ -109,6 +117,14 @@ class Index:
     catalog: Catalog
     pieces: dict[str, list[Piece]]
     region_sizes: list[int]
+
+
+def name_of(version: Any) -> str:
+    """A step that is counted in a tensor has the name of its number."""
+    try:
+        return str(operator.index(version))
+    except TypeError:
+        return str(version)
 
 
 def header_name(model: str) -> str:

@@ -23,6 +23,9 @@ _FEW_REGIONS, _MOST_REGIONS = 16, 8192
 #: Neighbours stop merging here, far below a NIC's limit, so that large models register in parallel.
 _MERGED_BYTES = 1 << 30
 
+#: Registering this much takes far longer than starting a thread for it.
+_THREAD_BYTES = 256 << 20
+
 #: Where copies start in their buffer. It suits every element type.
 _ALIGNMENT = 64
 
@@ -159,7 +162,9 @@ class Memory:
                 owner=span.owners,
             )
 
-        _threads.each(register, [it for it in self._spans if it.region is None], threads=16)
+        spans = [it for it in self._spans if it.region is None]
+        threads = 1 + max(len(spans) // _FEW_REGIONS, sum(it.size for it in spans) // _THREAD_BYTES)
+        _threads.each(register, spans, threads=min(threads, 16))
         return [it.region for it in self._spans if it.region is not None]
 
     def publish(self) -> list[str]:

@@ -118,12 +118,16 @@ class Offer:
             opened.watch = watch
             _threads.start(lambda: _answer_until_withdrawn(offer, requests))
 
-    def status(self, requests: Queue, *, is_checked: bool) -> bytes | None:
-        """The status of the version that has this queue, or `None` once that version is gone."""
+    def status(self, requests: Queue, asked: set[bytes]) -> bytes | None:
+        """The status of the version that has this queue, or `None` once that version is gone.
+
+        `asked` has what the waiting requests say.
+        """
         with self.lock:
             opened = self._open
             if opened is None or opened.requests is not requests or opened.watch is None:
                 return None
+            is_checked = _manifest.AFTER_READING in asked or (asked and not opened.watch.is_fresh)
             if is_checked and opened.watch.has_changed():
                 self.retract(logging.WARNING, "its tensors have changed")
                 return None
@@ -172,11 +176,12 @@ def _answer_until_withdrawn(reference: weakref.ref[Offer], requests: Queue) -> N
         while status is not None:
             first = requests.wait_timeout(_LINGER_S)
             waiting = [] if first is None else [first, *iter(requests.poll, None)]
-            offer = reference()
-            status = None if offer is None else offer.status(requests, is_checked=bool(waiting))
+            messages, offer = [it for it in waiting if isinstance(it, Message)], reference()
+            status = (
+                None if offer is None else offer.status(requests, {it.bytes for it in messages})
+            )
             del offer
-            for request in waiting:
-                assert isinstance(request, Message)
+            for request in messages:
                 with contextlib.suppress(Error):  # The reader may have gone.
                     if status is None:
                         request.refuse("the version has been withdrawn")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fanrail import _slices
@@ -12,6 +12,7 @@ from fanrail._errors import InvalidArgumentError
 from fanrail._slices import Cuts, Selection
 from fanrail._values import is_tensor
 from fanrail.weights import _dtensor, _manifest, _tensors
+from fanrail.weights._fingerprint import Fingerprint
 from fanrail.weights._manifest import Catalog, Index, Piece, TensorInfo
 from fanrail.weights._memory import Memory
 from fanrail.weights._offer import IndexText
@@ -39,10 +40,12 @@ class StateDict:
         self.names, self.values = list(self.by_name), list(self.by_name.values())
         #: The values, with each `DTensor` replaced by its local tensor.
         self.plain, self._splits = _dtensor.unwrap(self.values)
+        #: All that have a version counter. A `DTensor`'s is not that of its local tensor.
+        self.counted = self.plain if self.plain is self.values else self.plain + self.values
 
     def matcher(self) -> Callable[[StateDict], bool]:
         """Tells whether another has the same names, for memory that is laid out as ours is now."""
-        outline, fingerprint = (self.names, self._splits), _tensors.Fingerprint(self.plain)
+        outline, fingerprint = (self.names, self._splits), Fingerprint(self.plain)
         return lambda it: (it.names, it._splits) == outline and fingerprint.matches(it.plain)
 
     def part(self, at: int, cuts: Cuts | None) -> tuple[TensorInfo, Selection]:
@@ -72,21 +75,28 @@ def index_of(catalog: Catalog, slots: Sequence[Slot], memory: Memory) -> IndexTe
 
 
 class Exposure:
-    """Which of a state dict's PyTorch tensors readers get from the caller's own memory."""
+    """Which of a state dict's PyTorch tensors a NIC reads or writes in the caller's own memory."""
 
-    def __init__(self, state: StateDict, positions: Sequence[int], memory: Memory) -> None:
-        """`positions` are those of the memory's tensors in the state dict."""
-        in_place = (positions[it] for it in memory.in_place)
-        self._plain = [it for it in in_place if is_tensor(state.plain[it])]
-        # An operation on a DTensor raises its own counter, and not that of its local tensor.
-        self._wrapped = [it for it in self._plain if state.values[it] is not state.plain[it]]
+    def __init__(self, state: StateDict, slots: Sequence[Slot], memory: Memory) -> None:
+        positions = {name: at for at, name in enumerate(state.names)}
+        #: By slot, their positions in `StateDict.counted`. Tied tensors may each have a counter.
+        self._of_slot: dict[int, list[int]] = {}
+        for number in memory.in_place:
+            ours = [positions[it] for it in slots[number].names]
+            if is_tensor(state.plain[ours[0]]):
+                wrapped = [it for it in ours if state.values[it] is not state.plain[it]]
+                self._of_slot[number] = ours + [len(positions) + it for it in wrapped]
+        self._positions = self.positions(self._of_slot)
         self._storages = memory.storages
         self._addresses = _tensors.addresses_of(self._storages)
 
-    def tensors(self, state: StateDict) -> list[Any]:
-        is_all = len(self._plain) == len(state.plain)
-        plain = state.plain if is_all else map(state.plain.__getitem__, self._plain)
-        return [*plain, *map(state.values.__getitem__, self._wrapped)]
+    def positions(self, slots: Iterable[int]) -> list[int]:
+        return sorted({at for it in slots for at in self._of_slot.get(it, ())})
 
     def watch(self, state: StateDict) -> Watch | None:
-        return Watch(self.tensors(state), self._storages, self._addresses) if self._plain else None
+        if not self._positions:
+            return None
+        tensors = state.counted
+        if len(self._positions) < len(tensors):
+            tensors = list(map(tensors.__getitem__, self._positions))
+        return Watch(tensors, self._storages, self._addresses)

@@ -38,7 +38,7 @@ class Cell(NamedTuple):
     first: int
 
 
-@dataclass(slots=True)
+@dataclass(eq=False)
 class Block:
     #: The digests of the indexes that have every cell.
     holders: tuple[str, ...]

@@ -12,7 +12,7 @@ from fanrail._errors import InvalidArgumentError
 from fanrail._fanrail import Engine
 from fanrail._slices import Cuts
 from fanrail.weights import _dtensor, _parts, _tensors
-from fanrail.weights._manifest import Catalog, Version
+from fanrail.weights._manifest import Catalog, Version, name_of
 from fanrail.weights._memory import Memory
 from fanrail.weights._offer import Offer
 from fanrail.weights._parts import Exposure, Slot, StateDict
@@ -43,7 +43,7 @@ class _Layout:
         copied = range(len(tensors) if snapshot else 0)
         self.memory = Memory(engine, tensors, copied=copied, read_only=True)
         self.index = _parts.index_of(catalog, list(slots.values()), self.memory)
-        self.exposure = Exposure(state, self._positions, self.memory)
+        self.exposure = Exposure(state, list(slots.values()), self.memory)
         self.matches = state.matcher()
 
     def fill(self, state: StateDict) -> None:
@@ -98,7 +98,7 @@ class Publisher:
                 if old is not None:
                     old.memory.release(everything=True)
                 self._layout = layout
-            name, last = str(version), self._last
+            name, last = name_of(version), self._last
             repeat = last.repeat + 1 if name == last.name else 0
             self._last = Version(name, repeat, max(time.time_ns(), last.stamp + 1))
             self._offer.open(

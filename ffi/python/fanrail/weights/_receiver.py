@@ -10,8 +10,8 @@ from fanrail._errors import InvalidArgumentError, NotFoundError, StaleRegionErro
 from fanrail._fanrail import Engine
 from fanrail.weights import _parts, _plan, _tensors
 from fanrail.weights._copies import Samples
-from fanrail.weights._fetch import Fetch, Routes
-from fanrail.weights._manifest import Catalog, Version
+from fanrail.weights._fetch import Fetch, Hooks, Routes
+from fanrail.weights._manifest import Catalog, Version, name_of
 from fanrail.weights._memory import Memory
 from fanrail.weights._offer import IndexText, Offer
 from fanrail.weights._parts import Slot
@@ -30,8 +30,8 @@ class Landing(Protocol):
     def memory(self) -> Memory:
         """Made on first use, so nothing is allocated for tensors that no source has."""
 
-    def begin(self) -> None:
-        """Called before the first byte lands."""
+    def begin(self, block: Block) -> None:
+        """Called before a block's first byte lands, while earlier blocks travel."""
 
     def finish(self) -> None:
         """Called once the whole version is there."""
@@ -65,9 +65,9 @@ class Receiver:
         self._index: IndexText | None = None
 
     def find(self, version: str | int | None, newer: bool, wait: float) -> Pull:
-        if not wait >= 0:
+        if wait is None or not wait >= 0:
             raise InvalidArgumentError(f"`wait` is a number of seconds, not {wait!r}")
-        name, have = None if version is None else str(version), self._have if newer else None
+        name, have = None if version is None else name_of(version), self._have if newer else None
 
         def is_wanted(choice: Choice) -> bool:
             is_new = not have or (
@@ -148,18 +148,15 @@ class Receiver:
         try:
             _tensors.synchronize(memory.devices)
             regions = memory.register()
-            landing.begin()
             if self._will_serve:
                 self._index = self._index or _parts.index_of(pull.catalog, landing.slots, memory)
                 blocks = plan.digest, len(plan.blocks)
                 status = self._offer.open(pull.choice.version, self._index, memory, plan=blocks)
             if progress is not None:
                 progress(0, plan.size)
-            failure = None
+            failure, hooks = None, Hooks(landing.begin, on_bytes, on_block)
             while True:
-                fetch = Fetch(
-                    self.sources, pull.choice, routes, regions, status, on_bytes, on_block
-                )
+                fetch = Fetch(self.sources, pull.choice, routes, regions, status, hooks)
                 if not (cells := fetch.run()):
                     break
                 # Other sources may have the rest between them, though none has a whole block.

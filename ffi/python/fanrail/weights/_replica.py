@@ -66,13 +66,15 @@ class Replica:
         *,
         names: Iterable[str] | None = None,
         shards: Mapping[str, Cuts] | None = None,
-        device: str = "host",
+        device: Any = "host",
         library: Library | None = None,
         into: Mapping[str, Any] | None = None,
         in_place: bool = False,
         serve: bool = False,
     ) -> None:
-        _tensors.check_device(device, library)
+        device = _tensors.parse_device(device, library)
+        if not (into is None or isinstance(into, Mapping)):
+            raise TypeError(f"`into` maps names to tensors, and is no {type(into).__name__}")
         if isinstance(names, str):
             raise TypeError("`names` is a list of names, not one name")
         cuts = {name: _slices.as_tuple(it) for name, it in (shards or {}).items()}
@@ -130,7 +132,7 @@ def pull(
     wait: float = 0,
     names: Iterable[str] | None = None,
     shards: Mapping[str, Cuts] | None = None,
-    device: str = "host",
+    device: Any = "host",
     library: Library | None = None,
     into: Mapping[str, Any] | None = None,
     in_place: bool = False,

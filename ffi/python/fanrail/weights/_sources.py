@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import threading
 import time
 import weakref
@@ -13,9 +14,10 @@ from fanrail._errors import (
     Error,
     InvalidArgumentError,
     NotFoundError,
+    RefusedError,
     StaleRegionError,
 )
-from fanrail._fanrail import Address, Engine, Layout, Peer, Region, RemoteRegion
+from fanrail._fanrail import Address, Engine, Layout, Peer, Pending, Region, RemoteRegion
 from fanrail.weights import _manifest, _threads
 from fanrail.weights._manifest import BLOCKS, Catalog, Header, Index, TensorInfo, Version
 
@@ -47,6 +49,11 @@ class View:
     is_complete: bool
 
 
+def request_status(peer: Peer, header: Header, when: bytes) -> Pending[bytes]:
+    """The source looks at its tensors first. If they have changed, it withdraws and refuses."""
+    return peer.request_on(header.status, when, deadline=_manifest.ANSWER_S)
+
+
 class Source:
     """One address. It is asked on a thread, so that a dead one holds up no other."""
 
@@ -56,6 +63,7 @@ class Source:
         self._peer = target if isinstance(target, Peer) else None
         self._remotes: dict[str, RemoteRegion] = {}
         self._scratch: tuple[Region, bytearray] | None = None
+        self._is_awaited = False
         self.view: View | None = None
         self.error: Exception | None = None
         self.is_busy = self.is_self = False
@@ -92,8 +100,10 @@ class Source:
             return False
         return now - self.asked_at > (_RECONNECT_S if self.is_out_of_reach else interval)
 
-    def ask(self) -> None:
+    def ask(self, *, is_awaited: bool = False) -> None:
+        """`is_awaited`: it has only just answered, so any other version of its is brand new."""
         if not (self.is_busy or self.is_self):
+            self._is_awaited = is_awaited and isinstance(self.error, NotFoundError | None)
             self.is_busy, self.asked_at, changed = True, time.monotonic(), self._fleet.changed
             self.view = None
             _threads.start(lambda: self._ask(changed))
@@ -137,6 +147,8 @@ class Source:
             known = self._remotes
             remotes = {it: known[it] for it in names if it in known and not known[it].is_stale}
             lookups = {it: peer.start_region(it) for it in names if it not in remotes}
+            # It follows the lookups in the same round trip.
+            check = self._start_check(peer, header, header.is_watched)
             remotes |= {name: lookup.wait() for name, lookup in lookups.items()}
             self._remotes, status = remotes, remotes[header.status]
             index = self._index(peer, header, remotes[header.index])
@@ -144,10 +156,21 @@ class Source:
             sizes = [it.size for it in regions] if fleet.will_read else index.region_sizes
             if sizes != index.region_sizes or not BLOCKS <= status.size <= _manifest.MANIFEST_BYTES:
                 raise InvalidArgumentError(f"the manifest of {self} misstates its regions' sizes")
-            is_complete = header.ranks > 0 or self._read(peer, status, 1) != b"\0"
+            is_complete = header.ranks > 0
+            if not is_complete:
+                flags = self._read(peer, status, BLOCKS)
+                is_complete = bool(flags[_manifest.IS_COMPLETE])
+                check = check or self._start_check(peer, header, bool(flags[_manifest.IS_WATCHED]))
+            if check is not None:
+                with contextlib.suppress(RefusedError):  # The pull then finds the regions stale.
+                    check.wait()
         except (NotFoundError, StaleRegionError):
             raise NotFoundError(f"{self} is publishing no weights {self._model!r}") from None
         return View(peer, header, index, status, regions, is_complete)
+
+    def _start_check(self, peer: Peer, header: Header, is_watched: bool) -> Pending[bytes] | None:
+        is_needed = is_watched and self._fleet.will_read and not self._is_awaited
+        return request_status(peer, header, _manifest.BEFORE_READING) if is_needed else None
 
     def _index(self, peer: Peer, header: Header, remote: RemoteRegion) -> Index:
         indexes: dict[str, Index] = self._fleet.indexes
@@ -274,7 +297,7 @@ class Sources:
             tick = min(max((now - began) / 20, 0.002), 0.05)
             for source in self.all:
                 if source.asked_at < began or (now - began < wait and source.is_due(now, tick)):
-                    source.ask()
+                    source.ask(is_awaited=source.asked_at >= began)
             silent = [it for it in self.all if it.answered_for < began and not it.is_self]
             # A silent source may have a newer version, unless it was out of reach the last time.
             if now - began > _STRAGGLER_S or all(it.is_out_of_reach for it in silent):

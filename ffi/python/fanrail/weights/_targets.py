@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import pathlib
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from fanrail.weights import _dtensor, _tensors, _threads
 from fanrail.weights._manifest import Catalog, Library
 from fanrail.weights._memory import Memory
 from fanrail.weights._parts import Exposure, Slot, StateDict
+from fanrail.weights._plan import Block
 from fanrail.weights._watch import Watch
 
 
@@ -97,6 +99,8 @@ class Targets:
                 slot.names.append(name)
         self.slots = list(slots.values())
         self._overlaps: list[list[int]] = []
+        #: The positions of the tensors that each block of a plan is written into.
+        self._written_by: weakref.WeakKeyDictionary[Block, list[int]] = weakref.WeakKeyDictionary()
         self._matches: Callable[[StateDict], bool] | None = None
 
     def _state_of(self, into: Mapping[str, Any]) -> StateDict:
@@ -111,9 +115,10 @@ class Targets:
         """Whether the tensors are laid out as at the last pull. If so, the next one fills them."""
         if self._matches is None:
             return False
-        if into is not None and self._request.names is None and list(into) != self.names:
-            return False
-        state = self._state_of(self.tensors() if into is None else into)
+        if into is None or self._request.names is None:
+            state = StateDict(self.tensors() if into is None else into)
+        else:
+            state = self._state_of(into)
         if not self._matches(state):
             return False
         self._state = state
@@ -199,11 +204,14 @@ class Targets:
     @functools.cached_property
     def _exposure(self) -> Exposure:
         assert self._state is not None
-        return Exposure(self._state, self._positions, self.memory)
+        return Exposure(self._state, self.slots, self.memory)
 
-    def begin(self) -> None:
+    def begin(self, block: Block) -> None:
         assert self._state is not None
-        _tensors.note_change(self._exposure.tensors(self._state))
+        if (positions := self._written_by.get(block)) is None:
+            positions = self._exposure.positions(it.slot for it in block.cells)
+            self._written_by[block] = positions
+        _tensors.note_change(list(map(self._state.counted.__getitem__, positions)))
 
     def finish(self) -> None:
         if self.memory.copies:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib
-import itertools
-import operator
 import re
 import sys
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from fanrail._errors import InvalidArgumentError
+from fanrail._fanrail import scan_numbers
 from fanrail._slices import Shape
 from fanrail._values import check, is_tensor
 from fanrail.weights._manifest import Library, TensorInfo
@@ -82,49 +81,9 @@ def owner(tensor: Any) -> Any:
     return tensor.untyped_storage() if is_tensor(tensor) else tensor
 
 
-def addresses_of(storages: Sequence[Any]) -> list[int]:
-    return list(map(sys.modules["torch"].UntypedStorage.data_ptr, storages)) if storages else []
-
-
-class Fingerprint:
-    """Tells whether some tensors are the same memory as these, laid out in the same way.
-
-    That is asked for every version, so each pass over them runs in C and makes no tuples, which
-    would wake the garbage collector.
-    """
-
-    _of_array = operator.attrgetter("shape", "strides", "dtype", "flags.writeable")
-    _dtype = operator.attrgetter("dtype")
-
-    def __init__(self, tensors: Sequence[Any]) -> None:
-        self._types, self._is_torch = list(map(type, tensors)), list(map(is_tensor, tensors))
-        self._is_array = [not it for it in self._is_torch]
-        self._arrays = list(itertools.compress(tensors, self._is_array))
-        self._layouts = list(map(self._of_array, self._arrays))
-        # An alias keeps the storage and the shape, whatever becomes of its tensor.
-        self._aliases = [it.detach() for it in itertools.compress(tensors, self._is_torch)]
-        self._dtypes = list(map(self._dtype, self._aliases))
-        self._storages = list(map(owner, self._aliases))
-        self._addresses = addresses_of(self._storages)
-
-    def matches(self, tensors: Sequence[Any]) -> bool:
-        if list(map(type, tensors)) != self._types:
-            return False
-        arrays = list(itertools.compress(tensors, self._is_array))
-        if not all(map(operator.is_, arrays, self._arrays)):
-            return False
-        if not all(map(operator.eq, map(self._of_array, arrays), self._layouts)):
-            return False
-        if not (ours := list(itertools.compress(tensors, self._is_torch))):
-            return True
-        try:
-            return (
-                all(map(sys.modules["torch"].Tensor.is_set_to, ours, self._aliases))
-                and list(map(self._dtype, ours)) == self._dtypes
-                and addresses_of(self._storages) == self._addresses
-            )
-        except RuntimeError:
-            return False  # Then `inspect` gets to say what is wrong.
+def addresses_of(storages: list[Any]) -> bytes:
+    """Each takes 8 bytes."""
+    return scan_numbers(sys.modules["torch"].UntypedStorage.data_ptr, storages) if storages else b""
 
 
 def synchronize(devices: Iterable[str]) -> None:
@@ -146,11 +105,18 @@ def element_type(library: Library, name: str, info: TensorInfo) -> Any:
     return dtype
 
 
-def check_device(device: str, library: Library | None) -> None:
+def parse_device(where: Any, library: Library | None) -> str:
+    """It takes PyTorch's names and its `device` too, as `load_safetensors` does."""
+    device = str(where).strip().lower()
+    if device == "cpu":
+        device = "host"
+    elif device == "cuda" and (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+        device = f"cuda:{torch.cuda.current_device()}"
     if not re.fullmatch(r"host|cuda:[0-9]+", device):
-        raise InvalidArgumentError(f"a device is host, or a GPU such as cuda:0, not {device!r}")
+        raise InvalidArgumentError(f"a device is host, or a GPU such as cuda:0, not {where!r}")
     if library not in (None, "torch") and (library, device) != ("numpy", "host"):
         raise InvalidArgumentError(f"{library!r} cannot make tensors on {device}")
+    return device
 
 
 def allocate(library: Library, device: str, shape: Shape, dtype: Any = None) -> Any:

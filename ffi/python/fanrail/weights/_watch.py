@@ -6,49 +6,69 @@ import functools
 import importlib
 import operator
 import sys
+import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
+from fanrail._fanrail import scan_numbers
 from fanrail._values import is_tensor
 from fanrail.weights import _dtensor, _tensors
+
+#: A look stays fresh for this many times as long as it took.
+_FRESH_LOOKS = 10
 
 _counter = operator.attrgetter("_version")
 _watches: weakref.WeakSet[Watch] = weakref.WeakSet()
 
 
 class Watch:
-    def __init__(self, tensors: Sequence[Any], storages: list[Any], addresses: list[int]) -> None:
+    def __init__(self, tensors: list[Any], storages: list[Any], addresses: bytes) -> None:
         self._storages, self._addresses = storages, addresses
         self._tensors = tensors
-        self._counters: list[int] = []
+        self._counters = b""
+        self._fresh_until = 0.0
         self._on_step: Callable[[], None] = lambda: None
 
     def start(self, on_step: Callable[[], None]) -> None:
         """`on_step` is called before an optimizer changes the tensors. A counter rises only once
         its operation has ended, and a fused optimizer's never does.
         """
+        began = time.monotonic()
         try:
-            self._counters = list(map(_counter, self._tensors))
+            self._counters = scan_numbers(_counter, self._tensors)
         except RuntimeError:
             # A tensor that was made for inference has no counter.
             self._tensors = [it for it in self._tensors if not it.is_inference()]
-            self._counters = list(map(_counter, self._tensors))
+            self._counters = scan_numbers(_counter, self._tensors)
+        self._looked_since(began)
         _install_hook()
         self._on_step = on_step
         _watches.add(self)
 
+    def _looked_since(self, began: float) -> None:
+        now = time.monotonic()
+        self._fresh_until = now + _FRESH_LOOKS * (now - began)
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether the last look is so recent that another would mostly be a delay."""
+        return time.monotonic() < self._fresh_until
+
     def has_changed(self) -> bool:
-        return (
-            list(map(_counter, self._tensors)) != self._counters
+        began = time.monotonic()
+        answer = (
+            scan_numbers(_counter, self._tensors) != self._counters
             or _tensors.addresses_of(self._storages) != self._addresses
         )
+        self._looked_since(began)
+        return answer
 
     def stop(self) -> None:
         _watches.discard(self)
 
     def before_step(self, addresses: set[int]) -> None:
-        if not addresses.isdisjoint(self._addresses):
+        if not addresses.isdisjoint(memoryview(self._addresses).cast("Q")):
             self._on_step()
 
 

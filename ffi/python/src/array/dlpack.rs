@@ -16,22 +16,25 @@ const CUDA: i32 = 2;
 const CUDA_HOST: i32 = 3;
 const CUDA_MANAGED: i32 = 13;
 
+/// `kDLComplex`, the code of a type.
+pub const COMPLEX: u8 = 5;
+
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
 
 /// `DLTensor`, which is also the start of the unversioned `DLManagedTensor`.
 #[repr(C)]
-struct Tensor {
-    data: *mut c_void,
-    device_type: i32,
-    device_id: i32,
-    ndim: i32,
-    code: u8,
-    bits: u8,
-    lanes: u16,
-    shape: *const usize,
-    strides: *const isize,
-    byte_offset: u64,
+pub struct Tensor {
+    pub data: *mut c_void,
+    pub device_type: i32,
+    pub device_id: i32,
+    pub ndim: i32,
+    pub code: u8,
+    pub bits: u8,
+    pub lanes: u16,
+    pub shape: *const usize,
+    pub strides: *const isize,
+    pub byte_offset: u64,
 }
 
 /// `DLManagedTensorVersioned`. Only `major` is sure to be there in another major version.

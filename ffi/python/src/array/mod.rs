@@ -2,6 +2,7 @@
 
 mod buffer;
 mod dlpack;
+pub mod scan;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyMemoryView};

@@ -31,7 +31,7 @@ class Staging:
         ]
         return Memory(self._engine, blanks, copied=range(len(blanks)), device=self._device)
 
-    def begin(self) -> None:
+    def begin(self, block: Block) -> None:
         pass
 
     def finish(self) -> None:
