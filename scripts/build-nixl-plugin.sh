@@ -14,7 +14,8 @@ case ${1:-} in
 esac
 
 have "${CXX:-c++}" || die "the back end for NIXL needs a C++ compiler, such as g++"
-"${CXX:-c++}" -std=c++2a -O2 -Wall -Wextra -shared -fPIC -fvisibility=hidden -s \
+# shellcheck disable=SC2086 # One word to a flag.
+"${CXX:-c++}" -std=c++2a -O2 -Wall -Wextra -shared -fPIC -fvisibility=hidden -s ${PLUGIN_CXXFLAGS:-} \
 	-o $out/libplugin.so ffi/nixl/plugin/plugin.cpp -ldl
 cargo build --locked --profile $profile -p fanrail-nixl
-strip -o $out/libfanrail_nixl.so "${CARGO_TARGET_DIR:-target}/$folder/libfanrail_nixl.so"
+"${STRIP:-strip}" -o $out/libfanrail_nixl.so "${CARGO_TARGET_DIR:-target}/${CARGO_BUILD_TARGET:-.}/$folder/libfanrail_nixl.so"

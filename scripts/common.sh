@@ -7,6 +7,7 @@ libfabric=$build/libfabric/lib/libfabric.so.1
 # Exists, and holds the reason, when set-up had to leave soft-efa out.
 soft_efa_skipped=$build/soft-efa.skipped
 guests=$build/verbs-guests
+manylinux=$build/manylinux
 # Every release from 2.3 on that conda-forge has, and the one of them that CI tries.
 libfabric_releases='2.3 2.4 2.5 2.6'
 old_libfabric_release=2.4
@@ -40,6 +41,11 @@ libfabric_of() {
 
 have_soft_efa() {
 	[ -e "$soft_efa" ] && [ -e "$libfabric" ]
+}
+
+# have_manylinux ARCH
+have_manylinux() {
+	[ -e "$manylinux/$1/hwloc/lib/pkgconfig/hwloc.pc" ]
 }
 
 # Set-up leaves a toolchain in build/rust only where the one on PATH will not do.

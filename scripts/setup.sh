@@ -14,12 +14,14 @@ root=$(CDPATH='' cd -- "$(dirname -- "$0")/.." && pwd)
 . "$root/scripts/setup/vllm.sh"
 . "$root/scripts/setup/callers.sh"
 . "$root/scripts/setup/verbs.sh"
+. "$root/scripts/setup/manylinux.sh"
 
 [ $# -gt 0 ] || set -- rust soft-efa
 for part; do
 	case $part in
 	rust | soft-efa | libfabrics | old-libfabric | tools | c | python | nixl | vllm | callers | verbs | linters | kubernetes | prometheus) ;;
-	*) die "usage: scripts/setup.sh [rust] [soft-efa] [libfabrics] [old-libfabric] [tools] [c] [python] [nixl] [vllm] [callers] [verbs] [linters] [kubernetes] [prometheus]   (default: rust soft-efa)" ;;
+	manylinux-x86_64 | manylinux-aarch64) ;;
+	*) die "usage: scripts/setup.sh [rust] [soft-efa] [libfabrics] [old-libfabric] [tools] [c] [python] [nixl] [vllm] [callers] [verbs] [linters] [kubernetes] [prometheus] [manylinux-x86_64] [manylinux-aarch64]   (default: rust soft-efa)" ;;
 	esac
 done
 [ "$(uname -s)" = Linux ] || die "only Linux is supported"
@@ -43,5 +45,6 @@ for part; do
 	linters) set_up_linters ;;
 	kubernetes) set_up_kubernetes ;;
 	prometheus) set_up_prometheus ;;
+	manylinux-*) set_up_manylinux "${part#*-}" ;;
 	esac
 done

@@ -1,6 +1,6 @@
 #!/bin/sh
-# Builds the Python wheel. The repair step gives it renamed copies of the libraries that it links,
-# which are hwloc and its libudev.
+# Builds the Python wheel. The repair step tags it with the oldest glibc that will do. It also adds
+# renamed copies of hwloc and its libudev, unless release-wheel.sh has had hwloc linked in.
 set -eu
 root=$(CDPATH='' cd -- "$(dirname -- "$0")/.." && pwd)
 . "$root/scripts/common.sh"
