@@ -23,7 +23,8 @@ fi
 # learn its own address.
 export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 HF_HUB_OFFLINE=1 VLLM_HOST_IP=127.0.0.1
 export GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo no_proxy=127.0.0.1
-export VLLM_CACHE_ROOT="$build/vllm/cache" HF_HOME="$build/vllm/cache" PYTHONPATH="$root/tests/vllm"
+export VLLM_CACHE_ROOT="$build/vllm/cache" HF_HOME="$build/vllm/cache"
+export PYTHONPATH="$root/tests/vllm${PYTHONPATH:+:$PYTHONPATH}"
 
 # Compiling its sources at every start would double the time that a server takes.
 unset PYTHONDONTWRITEBYTECODE

@@ -5,7 +5,7 @@ import json
 import tokenizers
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 WINDOW, WORDS = 64, 4096
 #: What a server of each family needs on a CPU.
@@ -136,6 +136,49 @@ def save(config, folder, seed=0):
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     return folder
+
+
+def save_with_eagle(folder):
+    """Saves a model of one layer and its EAGLE head. Returns the model and the flags for both.
+
+    The head repeats the model's layer, so its guesses are accepted only if it has the right KV.
+    """
+    config = llama(num_hidden_layers=1)
+    file = save(config, folder / "model") / "model.safetensors"
+    weights = load_file(file)
+    # The head has no norm before its layer, so the model's must change nothing.
+    embeddings = weights["model.embed_tokens.weight"]
+    embeddings.copy_(torch.randn_like(embeddings).sign())
+    save_file(weights, file)
+    head = {
+        name.removeprefix("model."): it
+        for name, it in weights.items()
+        if ".layers." in name and "input_layernorm" not in name
+    }
+    head["fc.weight"] = torch.eye(config.hidden_size, 2 * config.hidden_size)
+    config.architectures = ["LlamaForCausalLM"]
+    config.save_pretrained(folder / "eagle")
+    save_file(head, folder / "eagle/model.safetensors")
+    return file.parent, speculation("eagle", model=str(folder / "eagle"))
+
+
+def save_with_mtp(folder):
+    """Saves Qwen3-Next with an MTP layer. Returns the model and its flags."""
+    config = qwen3_next()
+    config.num_nextn_predict_layers, size = 1, config.hidden_size
+    weights = load_file(file := save(config, folder) / "model.safetensors")
+    for name, it in list(weights.items()):
+        if name.startswith(last := "model.layers.3."):
+            weights[name.replace(last, "mtp.layers.0.")] = it.clone()
+    for norm in "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden":
+        weights[f"mtp.{norm}.weight"] = torch.zeros(size)
+    save_file(weights | {"mtp.fc.weight": 0.1 * torch.randn(size, 2 * size)}, file)
+    return folder, speculation("mtp")
+
+
+def speculation(method, **terms):
+    terms |= {"method": method, "num_speculative_tokens": 3}
+    return ["--speculative-config", json.dumps(terms)]
 
 
 def save_adapter(config, folder):

@@ -9,9 +9,14 @@ import time
 import torch
 
 from fanrail.vllm._layout import Plan
+from fanrail.vllm._orders import Offer
+from fanrail.vllm._steps import Steps
+from fanrail.vllm._worker import Worker
 
 #: No model computes this, and it is finite, as masked positions must be.
 JUNK = 3.0
+#: About a quarter of a second.
+DELAY_CYCLES = 500_000_000
 
 
 class Probe:
@@ -23,7 +28,9 @@ class Probe:
         first = self._layers()[0]
         whole = torch.empty(0, dtype=self.model_config.dtype, device=first.device)
         whole.set_(first.untyped_storage()).fill_(JUNK)
-        if not first.is_cuda:
+        if first.is_cuda:
+            torch.cuda.synchronize()
+        else:
             self.first_words = [it.view(torch.int32)[:, 0, 0, 0].numpy() for it in self._layers()]
             self.junk = whole.view(torch.int32)[0].item()
 
@@ -48,9 +55,44 @@ class Probe:
                 for name in group.layer_names if hasattr(group.kv_cache_spec, "shapes") else ():
                     state = layers[name].kv_cache[1][span.blocks[0]]
                     state.copy_(state.flip(0))
+                    state.cpu()  # This waits for a GPU's kernels.
             return writes(plan, src, dst)
 
         Plan.writes = torch.inference_mode()(wrong_writes)
+
+    def watch_gpu(self):
+        """Counts replays of CUDA graphs, and delays the kernels of each step that offers blocks.
+
+        A tiny model's kernels would otherwise end before any write could overtake them.
+        """
+        replay, begin, self.replays = torch.cuda.CUDAGraph.replay, Steps.begin, 0
+
+        def counted_replay(graph):
+            self.replays += 1
+            replay(graph)
+
+        def delayed_begin(steps, orders):
+            begin(steps, orders)
+            if steps.has_offers:
+                torch.cuda._sleep(DELAY_CYCLES)
+
+        torch.cuda.CUDAGraph.replay, Steps.begin = counted_replay, delayed_begin
+
+    def graphs_replayed(self):
+        return self.replays
+
+    def send_next_early_prompt_too_soon(self):
+        """The writes of that prompt do not wait for the kernels that fill its blocks."""
+        submit = Worker.submit
+
+        def hasty_submit(worker, orders, gate):
+            if any(isinstance(it, Offer) and it.is_early for it in orders):
+                Worker.submit = submit
+                submit(worker, orders, lambda _: {})
+            else:
+                submit(worker, orders, gate)
+
+        Worker.submit = hasty_submit
 
     def freeze_on_first_page(self, group):
         """Stops a process group when a page arrives. From outside, that would come too late."""

@@ -258,7 +258,7 @@ def alone(server, text, **fields):
 def check_early_hand_over(prefill, decode, text, expected, **fields):
     """Both servers are called for one transfer_id. Decode has its blocks before prefill starts."""
     known = prefill_params(prefill, [7, 8, 9])
-    decode.complete([7, 8, 9], known)
+    decode.complete([7, 8, 9], known, max_tokens=1)
     prefill.forget()
     shared = {"transfer_id": str(uuid.uuid4())}
 

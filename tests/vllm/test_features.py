@@ -1,6 +1,5 @@
 """Real servers with tiny models, and the rest of what vLLM can do beside a hand-over."""
 
-import json
 import shutil
 
 import models
@@ -83,17 +82,23 @@ def test_inside_a_multi_connector_and_with_a_lora_adapter(tmp_path):
         eventually(lambda: decode.metric("fanrail_xfer_time_seconds_count") == 1, 20)
 
 
-def test_a_draft_models_layers_are_handed_over_too(tmp_path):
-    """The model is its own draft, so its guesses are accepted only if it has the right KV."""
-    model = models.save(models.llama(), tmp_path)
-    draft = {"method": "draft_model", "model": str(model), "num_speculative_tokens": 3}
-    flags = "--speculative-config", json.dumps(draft)
-    starting = [native(f"features-draft-{it}", "kv_both", *flags, model=model) for it in "pd"]
+@pytest.mark.parametrize("method", ["draft_model", "eagle"])
+def test_a_draft_models_layers_are_handed_over_too(tmp_path, method):
+    """The draft repeats the model, so its guesses are accepted only if it has the right KV."""
+    if method == "eagle":
+        model, flags = models.save_with_eagle(tmp_path)
+    else:
+        model = models.save(models.llama(), tmp_path)
+        flags = models.speculation(method, model=str(model))
+    starting = [native(f"features-{method}-{it}", "kv_both", *flags, model=model) for it in "pd"]
     with running(*starting) as (prefill, decode):
         expected = alone(prefill, TEXT, max_tokens=21)
         accepted = prefill.metric(name := "spec_decode_num_accepted_tokens_total")
+        assert accepted > 10
         check_hand_over(prefill, decode, TEXT, expected, max_tokens=21)
-        assert decode.metric(name) == accepted > 10
+        assert decode.metric(name) == accepted
+        check_early_hand_over(prefill, decode, TEXT, expected, max_tokens=21)
+        assert decode.metric(name) == 2 * accepted
 
 
 def test_prefill_loads_the_last_turn_of_a_model_with_a_state(tmp_path):
