@@ -121,7 +121,7 @@ def plan(config, side, layers):
 class Worker:
     def __init__(self, config, side, cache, place):
         self.side, self.cache, (self.stage, self.tp, self.pcp) = side, cache, place
-        self.shard = self.tp + self.pcp
+        self.shard, self.hooked_layers = self.tp + self.pcp, 0
         kernel_blocks = [
             side.kernel_block if hasattr(it.kv_cache_spec, "head_size") else None
             for it in cache.kv_cache_groups
@@ -139,9 +139,14 @@ class Worker:
     def run(self, layers, batch):
         """`batch` has each request's block tables, its tokens so far, and its first new one."""
         if not self.side.is_late:
-            self.compute(layers, batch, self.tensors, self.connector.save_kv_layer)
+            self.compute(layers, batch, self.tensors, self.finish_layer)
         elif batch:
             self.run_late(layers, batch)
+
+    def finish_layer(self, *arguments):
+        if self.connector.has_connector_metadata():
+            self.hooked_layers += 1
+            self.connector.save_kv_layer(*arguments)
 
     def run_late(self, layers, batch):
         """On a GPU, this returns long before the first layer has its numbers."""
@@ -174,7 +179,7 @@ class Worker:
             graph.replay()
             self.last_graph = graph, stages
         else:
-            launch(self.connector.save_kv_layer)
+            launch(self.finish_layer)
 
     def compute(self, layers, batch, tensors, tell):
         groups = list(enumerate(self.cache.kv_cache_groups))
@@ -193,6 +198,7 @@ class Worker:
     def output(self, batch):
         self.connector.wait_for_save()
         results = self.connector.get_transfer_results(set())
+        self.connector.clear_connector_metadata()
         return ModelRunnerOutput(
             req_ids=list(batch),
             req_id_to_index={name: at for at, name in enumerate(batch)},

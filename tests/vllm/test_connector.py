@@ -14,7 +14,7 @@ from vllm.device_allocator.sleep_mode_backend import SleepModeBackend, SleepMode
 from vllm.v1.kv_cache_interface import CrossAttentionSpec
 
 import fanrail
-from engines import Engine, Side, check, hand_over, hand_over_early, pair
+from engines import Engine, Side, answer, check, hand_over, hand_over_early, pair, run
 
 HYBRID = [caches.gated_delta_net(), window(24), Paged()] * 2
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
@@ -68,6 +68,23 @@ def test_blocks_leave_only_when_the_kernels_that_fill_them_have_run(side, how):
     side = dataclasses.replace(side, is_late=True)
     with pair(HYBRID, side, dataclasses.replace(side, has_graph=False)) as engines:
         check(*engines, 60, how=how)
+
+
+@pytest.mark.parametrize(("how", "steps"), [(hand_over, 0), (hand_over_early, 1)])
+def test_layers_call_the_connector_only_in_a_step_that_sends_them_early(how, steps):
+    with pair(HYBRID, Side(), Side()) as engines:
+        check(*engines, 200, how=how)
+        assert [it.workers[0].hooked_layers for it in engines] == [steps * len(HYBRID), 0]
+
+
+def test_a_request_that_gets_blocks_at_once_sends_no_claim():
+    with pair([Paged()], Side(), Side()) as (prefill, decode):
+        params = answer(prefill, tokens=range(40), params={"do_remote_decode": True}).params
+        decode.add(range(40), params)
+        step = decode.schedule()
+        assert [type(it).__name__ for it in step.kv_connector_metadata.orders] == ["Load"]
+        decode.finish(step)
+        run(prefill, decode)
 
 
 def test_a_layer_that_shares_anothers_cache_is_not_sent_again():

@@ -26,7 +26,7 @@ import servers  # type: ignore[import-not-found]  # noqa: E402
 
 #: Otherwise vLLM posts usage statistics, and aims a socket at a public server to learn its address.
 OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-OURS, NIXL = "FanrailConnector", "NixlConnector"
+OURS, NIXL, IDEAL = "FanrailConnector", "NixlConnector", "IdealConnector"
 #: The cache of one of Llama 3 70B's eight ranks: a block of 32 tokens has 16 KiB in each layer.
 LAYERS, TOKEN_BYTES, NICS = 80, 512, 4
 #: So that the wire needs a millisecond for 1,000 tokens.
@@ -53,7 +53,10 @@ def pair(connector: str, model: Path, flags: list[str], **more: str) -> Iterator
         name, options = f"measure-{connector}-{role}", {"model": model, "fabric": "efa", "env": env}
         if connector == NIXL:
             return servers.nixl(name, role, "LIBFABRIC", *flags, **options)
-        return servers.Server(name, {"kv_connector": connector, "kv_role": role}, *flags, **options)
+        transfer = {"kv_connector": connector, "kv_role": role}
+        if connector == IDEAL:
+            transfer["kv_connector_module_path"] = "ideal"
+        return servers.Server(name, transfer, *flags, **options)
 
     with servers.running(server("kv_producer"), server("kv_consumer")) as both:
         yield both
@@ -111,7 +114,7 @@ def measure_time(folder: Path, runs: int, scatters: bool) -> None:
     print("| Connector | Tokens | Between steps | In decode | Worker's calls | All calls |")
     print("|---" * 6 + "|")
     wire = {"SOFT_EFA_GBPS": str(NIC_GBPS), "SOFT_EFA_NULL_WIRE": "1"}
-    for connector in NIXL, OURS:
+    for connector in NIXL, OURS, IDEAL:
         with pair(connector, model, TIMING_FLAGS, **wire) as both:
             for server in both:
                 server.probe("start_watch")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -83,6 +84,9 @@ class Claims:
             return
         handover = self._claimed.pop(name).handover
         self._loading[name] = self._tables.missing(name, handover.tokens)
+        # An ask counts as a claim, so a claim of the same step would only delay it.
+        with contextlib.suppress(ValueError):
+            self._orders.remove(Claim(handover, name))
         self._orders.append(Load(handover, name, self._loading[name]))
 
     def finish(self, name: str) -> None:

@@ -216,12 +216,14 @@ class FanrailConnector(KVConnectorBase_V1, SupportsHMA):
         return Contact(str(self._worker.rank.engine.address)) if self._worker else None
 
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
-        super().bind_connector_metadata(connector_metadata)
         # While a transfer runs, an idle vLLM makes a thousand empty steps a second.
         if not connector_metadata.orders:
             return
         if self._steps:
             self._steps.begin(connector_metadata.orders)
+            # vLLM calls the hooks of each layer only while metadata is bound.
+            if self._steps.has_waves:
+                super().bind_connector_metadata(connector_metadata)
         else:
             self._unsent += [it.key for it in connector_metadata.orders if isinstance(it, Offer)]
 

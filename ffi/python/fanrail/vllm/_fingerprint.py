@@ -30,7 +30,9 @@ def fingerprint(config: VllmConfig, request: Request, count: int) -> str:
         request.prompt_is_token_ids and request.prompt_is_token_ids[:count],
         None if request.prompt_embeds is None else request.prompt_embeds.dtype,
     )
-    tokens = marshal.dumps(request.all_token_ids[:count], _PLAIN_MARSHAL)
+    # A slice would take two more passes over a long prompt, on the scheduler's thread.
+    ids = request._all_token_ids
+    tokens = marshal.dumps(ids if len(ids) == count else ids[:count], _PLAIN_MARSHAL)
     return hashlib.sha256(ascii(facts).encode() + tokens).hexdigest()[:32]
 
 

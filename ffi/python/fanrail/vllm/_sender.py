@@ -122,6 +122,7 @@ class Sender:
             # The ranks of one server all hear of a request in the same step.
             self._expire_in(note.key, self._lease_s)
         if note.verb == "ask":
+            lease.claimants.add(link.peer)
             lease.writes += 1
             self._rank.spawn(self._serve(link, note, lease))
         self._settle(note.key)

@@ -25,6 +25,11 @@ class Steps:
         #: Whether this step offers blocks. Most do not, and need no other call.
         self.has_offers = False
 
+    @property
+    def has_waves(self) -> bool:
+        """Whether layers may leave before this step ends."""
+        return bool(self._waiting)
+
     def begin(self, orders: Sequence[Order]) -> None:
         """Before the step's kernels, so that loads and early layers move while they run."""
         now = []

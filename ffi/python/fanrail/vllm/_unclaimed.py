@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -13,13 +14,21 @@ class Unclaimed:
         self.max_blocks = max_blocks
         self._blocks: dict[str, frozenset[int]] = {}
         self._holders: Counter[int] = Counter()
+        #: Prompts that `_holders` still counts, until the next call of `pop_excess`.
+        self._discarded: list[frozenset[int]] = []
 
     def add(self, key: str, blocks: Sequence[int]) -> None:
         self._blocks[key] = frozenset(blocks)
         self._holders.update(self._blocks[key])
 
     def discard(self, key: str) -> None:
-        for block in self._blocks.pop(key, ()):
+        """Takes constant time, because a write is about to start."""
+        if key in self._blocks:
+            self._discarded.append(self._blocks.pop(key))
+
+    def _count_discarded(self) -> None:
+        discarded, self._discarded = self._discarded, []
+        for block in itertools.chain(*discarded):
             self._holders[block] -= 1
             if not self._holders[block]:
                 del self._holders[block]
@@ -32,6 +41,7 @@ class Unclaimed:
         """
         excess = []
         while self._blocks:
+            self._count_discarded()
             key, blocks = next(iter(self._blocks.items()))
             if len(self._holders) - len(blocks) <= self.max_blocks:
                 break
