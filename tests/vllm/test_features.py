@@ -5,6 +5,8 @@ import shutil
 import models
 import pytest
 from servers import (
+    BFLOAT16_TOLERANCE,
+    FORCED_WORDS,
     Answer,
     Server,
     alone,
@@ -99,6 +101,18 @@ def test_a_draft_models_layers_are_handed_over_too(tmp_path, method):
         assert decode.metric(name) == accepted
         check_early_hand_over(prefill, decode, TEXT, expected, max_tokens=21)
         assert decode.metric(name) == 2 * accepted
+
+
+def test_an_mtp_draft_beside_a_state(tmp_path):
+    """Speculation makes each state wider, and gives a request several of them."""
+    model, flags = models.save_with_mtp(tmp_path)
+    flags += models.FLAGS["qwen3_next"]
+    starting = [native(f"features-mtp-{it}", "kv_both", *flags, model=model) for it in "pd"]
+    with running(*starting) as (prefill, decode):
+        expected = alone(prefill, TEXT, **FORCED_WORDS)._replace(tolerance=BFLOAT16_TOLERANCE)
+        for how in check_hand_over, check_early_hand_over:
+            how(prefill, decode, TEXT, expected, **FORCED_WORDS)
+        assert decode.metric("spec_decode_num_draft_tokens_total") > 0
 
 
 def test_prefill_loads_the_last_turn_of_a_model_with_a_state(tmp_path):

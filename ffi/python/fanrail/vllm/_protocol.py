@@ -83,8 +83,8 @@ class Note(NamedTuple):
     """From one rank to another. Fields that keep their defaults are not sent.
 
     A receiver's first note is "hello". It is a request, and the reply is the sender's "hello". The
-    receiver then says "ask" or "release", after "claim" if it has to wait for blocks. A claim can be
-    a request too, whose reply is `HELD` or `GONE`.
+    receiver then says "ask" or "release", after "claim" if it has to wait for blocks. A claim can
+    be a request too, whose reply is `HELD` or `GONE`.
     """
 
     verb: Verb
