@@ -106,7 +106,8 @@ def test_a_draft_models_layers_are_handed_over_too(tmp_path, method):
 def test_an_mtp_draft_beside_a_state(tmp_path):
     """Speculation makes each state wider, and gives a request several of them."""
     model, flags = models.save_with_mtp(tmp_path)
-    flags += models.FLAGS["qwen3_next"]
+    # With speculation, vLLM copies a cached state by a kernel that a CPU lacks.
+    flags += [*models.FLAGS["qwen3_next"], "--no-enable-prefix-caching"]
     starting = [native(f"features-mtp-{it}", "kv_both", *flags, model=model) for it in "pd"]
     with running(*starting) as (prefill, decode):
         expected = alone(prefill, TEXT, **FORCED_WORDS)._replace(tolerance=BFLOAT16_TOLERANCE)
