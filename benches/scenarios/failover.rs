@@ -7,7 +7,7 @@ use fanrail::{Event, Layout, Queue};
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::partner::Partner;
+use crate::partner::Process;
 use crate::setup::{BATCH_BYTES, BenchEngine, NICS, PAGE_BYTES, emulate, pace_gbps, scattered};
 
 const DEPTH: usize = 32;
@@ -45,7 +45,7 @@ pub fn run(fault: Fault, side: Side) -> Result<Value> {
     };
     emulate(&[("SOFT_EFA_GBPS", &gbps.to_string()), (variable, ours)])?;
     let local = BenchEngine::start()?;
-    let partner = Partner::start_with(&local, &[(variable, theirs)])?;
+    let partner = Process::spawn(&[(variable, theirs)])?.connect(&local)?;
 
     let (queue, layout) = (Queue::new()?, Layout::from(scattered(TRANSFER_BYTES)));
     let launch = || {

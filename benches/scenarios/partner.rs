@@ -25,9 +25,9 @@ enum Request {
     Ping,
     /// Start writing this many bytes to us.
     Write(TicketId, usize),
-    /// Answer with the ids of this many tickets, and wait for those.
-    Tickets(usize),
-    /// Answer with the time at which the last of them ended.
+    /// Answer with a ticket's id, and wait for the ticket.
+    Ticket,
+    /// Answer with the time at which that ticket ended.
     Arrival,
 }
 
@@ -38,7 +38,7 @@ pub struct Partner {
     process: Process,
 }
 
-struct Process(Child);
+pub struct Process(Child);
 
 impl Drop for Process {
     fn drop(&mut self) {
@@ -47,20 +47,25 @@ impl Drop for Process {
     }
 }
 
-impl Partner {
-    pub fn start(local: &BenchEngine) -> Result<Self> {
-        Self::start_with(local, &[])
-    }
-
+impl Process {
     /// Starts a partner with some environment variables that differ from ours.
-    pub fn start_with(local: &BenchEngine, variables: &[(&str, &str)]) -> Result<Self> {
+    pub fn spawn(variables: &[(&str, &str)]) -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         command.args([FLAG, &process::id().to_string()]).envs(variables.iter().copied());
-        let mut process = Process(command.stdout(Stdio::piped()).spawn()?);
-        let stdout = BufReader::new(process.0.stdout.take().ok_or("the partner has no pipe")?);
+        Ok(Self(command.stdout(Stdio::piped()).spawn()?))
+    }
+
+    pub fn connect(mut self, local: &BenchEngine) -> Result<Partner> {
+        let stdout = BufReader::new(self.0.stdout.take().ok_or("the partner has no pipe")?);
         let peer =
             local.engine.connect(stdout.lines().next().ok_or("the partner did not start")??)?;
-        Ok(Self { region: peer.region("0")?, peer, process })
+        Ok(Partner { region: peer.region("0")?, peer, process: self })
+    }
+}
+
+impl Partner {
+    pub fn start(local: &BenchEngine) -> Result<Self> {
+        Process::spawn(&[])?.connect(local)
     }
 
     /// Stops the partner with `SIGSTOP`, and returns once it has stopped.
@@ -88,8 +93,8 @@ impl Partner {
         self.send(&Request::Write(ticket.id(), bytes)).map(|()| ticket)
     }
 
-    pub fn ask_for_tickets(&self, count: usize) -> Result<Vec<TicketId>> {
-        self.send(&Request::Tickets(count)).and_then(|()| self.answer())
+    pub fn ask_for_ticket(&self) -> Result<TicketId> {
+        self.send(&Request::Ticket).and_then(|()| self.answer())
     }
 
     /// When the partner learned that the last ticket's write had arrived, by [`monotonic`].
@@ -130,13 +135,10 @@ pub fn serve(parent: &str) -> Result<()> {
                 write.ticket(ticket).submit()?;
                 peer.send(&[])?;
             }
-            Request::Tickets(count) => {
-                let tickets =
-                    (0..count).map(|_| peer.ticket()).collect::<fanrail::Result<Vec<_>>>()?;
-                peer.send(&postcard::to_stdvec(
-                    &tickets.iter().map(Ticket::id).collect::<Vec<_>>(),
-                )?)?;
-                tickets.iter().try_for_each(|ticket| ticket.wait().map(drop))?;
+            Request::Ticket => {
+                let ticket = peer.ticket()?;
+                peer.send(&postcard::to_stdvec(&ticket.id())?)?;
+                ticket.wait()?;
                 arrival = monotonic();
             }
             Request::Arrival => peer.send(&postcard::to_stdvec(&arrival)?)?,

@@ -2,14 +2,16 @@
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::ops::Range;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use fanrail::{Engine, Layout, Pages, Path, Peer, RemoteRegion, Ticket};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde_json::{Map, Value, json};
 
 use crate::Result;
-use crate::partner::Partner;
+use crate::partner::{Partner, Process};
 use crate::setup::{BenchEngine, NICS, emulate, monotonic, pace_gbps, percentile_us};
 
 const LATENCY_US: &str = "8";
@@ -141,9 +143,19 @@ pub fn messages(provider: &str) -> Result<Value> {
     Ok(figures.into())
 }
 
-/// 63 ticketed writes to this many processes, until the last of those knows.
-pub fn scatter(peers: usize) -> Result<Value> {
-    const WRITES: usize = 63;
+/// Keeps this thread to some of `cpus`, and so the threads and processes that it starts.
+fn confine(cpus: &[usize], share: Range<usize>) -> Result<()> {
+    let mut set = CpuSet::new();
+    share.for_each(|nth| set.set(cpus[nth % cpus.len()]));
+    Ok(sched_setaffinity(None, &set)?)
+}
+
+/// A ticketed write to each of 63 processes, until the last of them knows.
+///
+/// Real peers have a machine each, while these take 16 cores from one another. With `isolates`, the
+/// two that are written to last have cores of their own, and only those two are timed.
+pub fn scatter(isolates: bool) -> Result<Value> {
+    const PEERS: usize = 63;
     const BYTES: usize = 256 << 10;
     let gbps = pace_gbps()?;
     emulate(&[
@@ -152,29 +164,38 @@ pub fn scatter(peers: usize) -> Result<Value> {
         // Otherwise the writer's thread would copy the payloads, which carry immediate data.
         ("SOFT_EFA_MESSAGE_KIB", "8"),
     ])?;
+    let allowed = sched_getaffinity(None)?;
+    let cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
+    let confine = |share| if isolates { confine(&cpus, share) } else { Ok(()) };
+    confine(0..4)?;
     let local = BenchEngine::start()?;
-    // A few partners can each have a core, as peers on other machines do.
-    let pin = if peers == WRITES { "0" } else { "1" };
-    let start = |_| Partner::start_with(&local, &[("FANRAIL_PIN", pin)]);
-    let partners = (0..peers).map(start).collect::<Result<Vec<_>>>()?;
+    let start = |nth| {
+        let own_cores = [4..7, 7..10].into_iter().nth(PEERS - 1 - nth).filter(|_| isolates);
+        let pin = if own_cores.is_some() { "1" } else { "0" };
+        confine(own_cores.unwrap_or(10..16))?;
+        Process::spawn(&[("FANRAIL_PIN", pin)])
+    };
+    let processes = (0..PEERS).map(start).collect::<Result<Vec<_>>>()?;
+    confine(0..4)?;
+    let partners =
+        processes.into_iter().map(|it| it.connect(&local)).collect::<Result<Vec<_>>>()?;
 
     let layout = Layout::range(0, 0, BYTES);
     let scatter_us = median_us(20, || {
-        let tickets = partners.iter().map(|partner| partner.ask_for_tickets(WRITES / peers));
-        let tickets = tickets.collect::<Result<Vec<_>>>()?;
+        let tickets = partners.iter().map(Partner::ask_for_ticket).collect::<Result<Vec<_>>>()?;
         sleep(QUIET);
         let started = monotonic();
-        for nth in 0..WRITES {
-            let (partner, ticket) = (&partners[nth % peers], tickets[nth % peers][nth / peers]);
+        for (partner, ticket) in partners.iter().zip(tickets) {
             let write = partner.peer.write(&local.regions[0], &partner.region, layout.clone());
             write.ticket(ticket).submit()?;
         }
         // Asking for the times would take CPU from the partners that are still waiting.
         sleep(5 * QUIET);
-        let arrivals = partners.iter().map(Partner::time_of_arrival);
-        Ok(arrivals.collect::<Result<Vec<_>>>()?.into_iter().fold(started, Duration::max) - started)
+        let arrivals = partners.iter().map(Partner::time_of_arrival).collect::<Result<Vec<_>>>()?;
+        let timed = &arrivals[if isolates { PEERS - 2 } else { 0 }..];
+        Ok(timed.iter().copied().fold(started, Duration::max) - started)
     })?;
     let wire_us =
-        (WRITES * BYTES * 8) as f64 / (NICS as f64 * gbps * 1e3) + LATENCY_US.parse::<f64>()?;
+        (PEERS * BYTES * 8) as f64 / (NICS as f64 * gbps * 1e3) + LATENCY_US.parse::<f64>()?;
     Ok(json!({ "scatter_us": scatter_us, "wire_us": wire_us }))
 }

@@ -80,11 +80,11 @@ def messages(run: Programs, sample: Sampler) -> Lines:
 
 
 def scatter(run: Programs, sample: Sampler) -> Lines:
-    for count, what in (3, "63 writes of 256 KiB to 3 peers"), (63, "256 KiB to each of 63 peers"):
-        got = sample.median(f"scatter-{count}", partial(run.scenario, f"scatter-{count}"))
+    for how, who in ("isolated", "the last two, on cores of their own"), ("crowded", "all of them"):
+        got = sample.median(f"scatter-{how}", partial(run.scenario, f"scatter-{how}"))
         ours, wire = got["scatter_us"], got["wire_us"]
         yield Line(
-            f"{what}, with arrival, 4 x {run.gbps:g} Gbps",
+            f"256 KiB to each of 63 peers, 4 x {run.gbps:g} Gbps, timing {who}",
             "1.3 times the wire's time, plus 50 µs",
             f"{ours:,.0f} µs ({ours / wire:.2f} times)",
             f"{wire:,.0f} µs",
