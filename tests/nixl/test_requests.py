@@ -179,6 +179,35 @@ def test_memory_comes_and_goes_by_partial_metadata():
     assert np.array_equal(late, first.pool)
 
 
+@pytest.mark.fabric
+@pytest.mark.parametrize("is_one_list", [False, True])
+def test_memory_that_is_registered_twice_lasts_until_it_is_deregistered_twice(is_one_list):
+    first, second, twice = Node(seed=1), Node(), np.zeros(64 * PAGE, np.uint8)
+    lists = [[twice, twice]] if is_one_list else [[twice], [twice]]
+    registrations = [second.register(*it) for it in lists]
+    first.meet(second.card())
+    for registration in registrations:
+        first.move("WRITE", theirs=[span(twice)])
+        assert np.array_equal(twice, first.pool)
+        second.nixl.deregister_memory(registration)
+        twice[:] = 0
+    with pytest.raises(agents.nixlNotFoundError):
+        first.move("WRITE", theirs=[span(twice)])
+    assert not twice.any()
+
+
+def test_empty_tensors_are_registered_and_moved_with_the_others():
+    first, second, nothing = Node(seed=1), Node(), (0, 0, 0)
+    for node in first, second:
+        empty = node.nixl.register_memory([(*nothing, ""), (*nothing, "")], "DRAM")
+    first.meet(second.card())
+    first.move("WRITE", [nothing, span(first.pool)], [nothing, span(second.pool)])
+    assert np.array_equal(first.pool, second.pool)
+    first.move("READ", [nothing], [nothing], b"nothing")
+    assert second.hear(1) == [(first.name, b"nothing")]
+    second.nixl.deregister_memory(empty)
+
+
 def test_lists_that_outlive_their_memory_are_refused(capfd):
     first, second = pair()
     ours, theirs = prepare_pages(first, PAGE)

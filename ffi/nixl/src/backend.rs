@@ -1,6 +1,7 @@
 //! One agent's back end: its engine, and what NIXL has registered, loaded and prepared with it.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ffi::{OsStr, OsString};
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
@@ -14,7 +15,7 @@ use crate::call::{Answer, Call, Descriptor, Direction, Handle, Kind, Range, Serv
 use crate::memory::{self, Import, Registration, Target};
 use crate::request::{self, Part, Parts, Request};
 use crate::storage::{self, Storage};
-use crate::table::{Table, new_handle};
+use crate::table::{EMPTY, Table, new_handle};
 use crate::{fail, formats, layouts, settings};
 
 /// A call takes at most this many notifications, so that busy senders cannot keep it from returning.
@@ -32,6 +33,9 @@ struct State {
     /// It has our own agent too.
     agents: Mutex<HashMap<OsString, Arc<Agent>>>,
     registrations: Table<Registration>,
+    /// By address and length: the registration of that memory, and how many times NIXL holds it. NIXL
+    /// refuses metadata that describes one range in two ways, so a repeated range shares its handle.
+    ranges: Mutex<HashMap<(u64, usize), (Handle, usize)>>,
     targets: Table<Target>,
     requests: Table<Arc<Request>>,
 }
@@ -42,8 +46,8 @@ impl Backend {
         let engine = Arc::new(settings::builder(backend, parameters)?.build()?);
         let ourselves = Agent::new(name.into(), engine.address().clone(), engine.clone());
         let agents = Mutex::new(HashMap::from([(name.into(), ourselves)]));
-        let (registrations, targets, requests) = Default::default();
-        let state = State { name: name.into(), engine, agents, registrations, targets, requests };
+        let (name, (registrations, ranges, targets, requests)) = (name.into(), Default::default());
+        let state = State { name, engine, agents, registrations, ranges, targets, requests };
         Ok(Self { fork_guard: ForkGuard::new(), state: ManuallyDrop::new(state) })
     }
 }
@@ -79,11 +83,7 @@ impl Serve for Backend {
             Call::Register { kind, range, info } => {
                 state.register(kind, range, info).map(Answer::Made)
             }
-            Call::Deregister(handle) => match state.registrations.remove(handle) {
-                Some(Registration::Memory(region)) => region.close().map(done),
-                Some(Registration::File(storage)) => storage.file.close().map(done),
-                None => Ok(Answer::Done),
-            },
+            Call::Deregister(handle) => state.deregister(handle).map(done),
             Call::DescribeMemory(handle) => Ok(Answer::Text(memory::name_of(handle))),
             Call::LoadRemote { agent, kind, range, description } => {
                 state.load_remote(agent, kind, range, description).map(Answer::Made)
@@ -138,21 +138,54 @@ impl State {
     }
 
     fn register(&self, kind: Kind, range: Range, info: &OsStr) -> Result<Handle> {
-        let handle = new_handle();
-        let registration = match kind {
-            Kind::Host | Kind::Gpu => {
-                // SAFETY: NIXL's callers keep memory until they have deregistered it.
-                let region = unsafe {
-                    memory::register(&self.engine, kind, range, &memory::name_of(handle))
-                };
-                Registration::Memory(Arc::new(region?))
+        match kind {
+            Kind::Host | Kind::Gpu if range.len == 0 => Ok(EMPTY),
+            Kind::Host | Kind::Gpu => self.register_memory(kind, range),
+            Kind::File => {
+                let storage = Arc::new(Storage::open(range.device, info)?);
+                Ok(self.registrations.insert(new_handle(), Registration::File(storage)))
             }
-            Kind::File => Registration::File(Arc::new(Storage::open(range.device, info)?)),
             Kind::Other => {
-                return Err(fail!(InvalidArgument, "only DRAM, VRAM and FILE can be registered"));
+                Err(fail!(InvalidArgument, "only DRAM, VRAM and FILE can be registered"))
+            }
+        }
+    }
+
+    fn register_memory(&self, kind: Kind, range: Range) -> Result<Handle> {
+        let mut ranges = lock(&self.ranges);
+        let (handle, holders) = match ranges.entry((range.address, range.len)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                let handle = new_handle();
+                let name = memory::name_of(handle);
+                // SAFETY: NIXL's callers keep memory until they have deregistered it.
+                let region = unsafe { memory::register(&self.engine, kind, range, &name) }?;
+                self.registrations.insert(handle, Registration::Memory(Arc::new(region)));
+                place.insert((handle, 0))
             }
         };
-        Ok(self.registrations.insert(handle, registration))
+        *holders += 1;
+        Ok(*handle)
+    }
+
+    fn deregister(&self, handle: Handle) -> Result<()> {
+        let mut ranges = lock(&self.ranges);
+        if let Some(Registration::Memory(region)) = self.registrations.get(handle)
+            && let Entry::Occupied(mut known) = ranges.entry((region.address(), region.size()))
+        {
+            known.get_mut().1 -= 1;
+            if known.get().1 > 0 {
+                return Ok(());
+            }
+            known.remove();
+        }
+        let registration = self.registrations.remove(handle);
+        drop(ranges);
+        match registration {
+            Some(Registration::Memory(region)) => region.close(),
+            Some(Registration::File(storage)) => storage.file.close(),
+            None => Ok(()),
+        }
     }
 
     fn load_local(&self, handle: Handle) -> Result<Handle> {
@@ -163,6 +196,7 @@ impl State {
                 memory::name_of(handle),
             )),
             Some(Registration::File(storage)) => Target::File(storage),
+            None if handle == EMPTY => return Ok(EMPTY),
             None => return Err(fail!(NotFound, "the memory has been deregistered")),
         };
         Ok(self.targets.insert(new_handle(), target))
@@ -171,6 +205,9 @@ impl State {
     fn load_remote(&self, agent: &OsStr, kind: Kind, range: Range, name: &OsStr) -> Result<Handle> {
         if kind == Kind::File {
             return Ok(self.targets.insert(new_handle(), Target::RemoteFile));
+        }
+        if range.len == 0 {
+            return Ok(EMPTY);
         }
         let import = Import::new(self.agent(agent)?, range.address, name.to_string_lossy().into());
         let unless_unloaded = Arc::downgrade(&import);

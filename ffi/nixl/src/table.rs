@@ -8,9 +8,12 @@ use fanrail::bindings::lock;
 
 use crate::call::Handle;
 
-/// NIXL takes 0 for no handle.
+/// Stands for every registration and target that has no bytes, and is in no table. NIXL takes 0 for no
+/// handle.
+pub const EMPTY: Handle = 1;
+
 pub fn new_handle() -> Handle {
-    static NEXT: AtomicU64 = AtomicU64::new(1);
+    static NEXT: AtomicU64 = AtomicU64::new(EMPTY + 1);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
