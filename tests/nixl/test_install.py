@@ -94,6 +94,21 @@ def test_after_nixl_has_changed_the_back_end_refuses_to_load_until_it_is_install
     assert doctors_finding(0) == "pass: installed as FANRAIL in nixl_cu12"
 
 
+def test_an_agent_outlives_the_removal_of_its_link(site):
+    nixl("install"), nixl("install", "--name", "OTHER")
+    program = f"""
+import os, sys
+sys.path[:0] = {[str(ROOT / "tests/nixl"), str(ROOT / "ffi/python/tests")]!r}
+from agents import Node, pair
+first, second = pair()
+os.remove({str(site / LIBRARIES / "plugins/libplugin_FANRAIL.so")!r})
+Node(backend="OTHER")
+first.move("WRITE")
+assert (first.pool == second.pool).all()
+"""
+    run("-c", program)
+
+
 OTHER_LAYOUTS = {
     "order": (
         "    virtual Status check(",

@@ -254,7 +254,8 @@ const Library *open_library(const char *link) {
 extern "C" [[gnu::visibility("default")]] Plugin *nixl_plugin_init() {
     Dl_info ours, nixl;
     if (!dladdr(&plugin, &ours) || !dladdr(__builtin_return_address(0), &nixl)) return nullptr;
-    if (!(library = open_library(ours.dli_fname))) {
+    // NIXL calls this once for each of our names, and earlier back ends go on using the library.
+    if (!library && !(library = open_library(ours.dli_fname))) {
         const char *why = dlerror();
         std::fprintf(stderr, "fanrail: error: cannot load the back end for NIXL: %s. Run "
                              "`python -m fanrail nixl install`, which links it instead of copying it\n",
