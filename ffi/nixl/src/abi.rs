@@ -251,3 +251,19 @@ unsafe extern "C" fn call(server: &Server, call: &RawCall) -> i64 {
     };
     reporting(answer).unwrap_or_else(|error| status(error.kind()))
 }
+
+#[cfg(test)]
+mod tests {
+    /// The verbs cross the boundary as numbers, which each side takes from the order of its list.
+    #[test]
+    fn both_sides_list_the_same_verbs_in_the_same_order() {
+        let verbs = |source: &'static str, start| {
+            let (list, _) = source.split_once(start).unwrap().1.split_once('}').unwrap();
+            Vec::from_iter(list.split_whitespace())
+        };
+        let ours = verbs(include_str!("abi.rs"), "enum Verb {");
+        let plugin = include_str!("../plugin/plugin.cpp");
+        assert!(ours.contains(&"Post,"));
+        assert_eq!(ours, verbs(plugin, "enum class Verb : std::uint32_t {"));
+    }
+}
