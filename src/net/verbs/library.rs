@@ -24,6 +24,16 @@ macro_rules! library {
         }
 
         impl Library {
+            /// Each call panics, until a test has replaced it.
+            #[cfg(test)]
+            pub fn stub() -> Self {
+                $(extern "C" fn $name($(_: $argument),*) $(-> $result)? {
+                    panic!("{} is not imitated", stringify!($name))
+                })*
+                let _handle = libloading::os::unix::Library::this().into();
+                Self { $($name,)* ibv_reg_dmabuf_mr: None, _handle }
+            }
+
             fn bind(handle: libloading::Library) -> Result<Self> {
                 let lacks = |name| {
                     err!(Unavailable, "libibverbs lacks {name}. It must be from rdma-core 32 or later")

@@ -11,6 +11,8 @@ mod address;
 mod connection;
 mod control;
 mod datagrams;
+#[cfg(test)]
+mod device_test;
 mod flush;
 mod fragments;
 mod handshake;

@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::fs::{OFlags, fcntl_setfl};
 
@@ -78,6 +79,7 @@ pub struct Context {
     pub library: &'static Library,
     pub name: String,
     pub limits: ibv_device_attr,
+    is_dead: AtomicBool,
 }
 
 impl Context {
@@ -119,7 +121,7 @@ impl Context {
             unsafe { Owned::new((library.ibv_open_device)(device), library.ibv_close_device) }?;
         // SAFETY: the context is open.
         check(unsafe { (library.ibv_query_device)(raw.raw(), &mut limits) })?;
-        let context = Self { raw, library, name, limits };
+        let context = Self { raw, library, name, limits, is_dead: false.into() };
         fcntl_setfl(context.events(), OFlags::NONBLOCK)?;
         Ok(Arc::new(context))
     }
@@ -139,11 +141,12 @@ impl Context {
         Ok(attributes)
     }
 
-    /// The GIDs of all ports. `room` is at least the length of one port's table.
-    pub fn gids(&self, room: usize) -> io::Result<Vec<ibv_gid_entry>> {
-        let mut table = Vec::new();
-        table.resize_with(room * usize::from(self.limits.phys_port_cnt), ibv_gid_entry::default);
+    /// The GIDs that are in use, on all ports.
+    pub fn gids(&self) -> io::Result<Vec<ibv_gid_entry>> {
         let (query, size) = (self.library._ibv_query_gid_table, size_of::<ibv_gid_entry>());
+        let mut table = Vec::new();
+        // The library refuses a table whose size does not fit the kernel's 16 bits.
+        table.resize_with(usize::from(u16::MAX) / size, ibv_gid_entry::default);
         // SAFETY: the context is open, and the table has that many entries of that size.
         let count = unsafe { query(self.raw.raw(), table.as_mut_ptr(), table.len(), 0, size) };
         table.truncate(count.try_into().map_err(|_| io::Error::from_raw_os_error(-count as i32))?);
@@ -174,7 +177,13 @@ impl Context {
             check((self.library.ibv_get_async_event)(self.raw.raw(), &mut event)).ok()?;
             (self.library.ibv_ack_async_event)(&mut event);
         }
+        self.is_dead.fetch_or(event.event_type == IBV_EVENT_DEVICE_FATAL, Ordering::Relaxed);
         Some(event.event_type)
+    }
+
+    /// Whether an event has said that the device has failed. Every call on this context then fails.
+    pub fn is_dead(&self) -> bool {
+        self.is_dead.load(Ordering::Relaxed)
     }
 }
 
@@ -195,7 +204,7 @@ impl Domain {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Keys {
     pub local: u32,
     pub remote: u32,

@@ -37,6 +37,8 @@ pub struct Port {
     keeps_address: bool,
     last_seen: Arc<Mutex<(PortAddress, bool)>>,
     events_at: Nanos,
+    /// The last query failed, as it does while the process has no descriptors. No event will follow.
+    needs_query: bool,
 }
 
 impl Port {
@@ -52,14 +54,16 @@ impl Port {
             keeps_address,
             last_seen: nic.last_seen.clone(),
             events_at: 0,
+            needs_query: false,
         };
         port.refresh();
         Ok(port)
     }
 
-    fn configuration(&self) -> Result<LocalPort, String> {
+    fn configuration(&mut self) -> Result<LocalPort, String> {
         let LocalPort { number, address, options, .. } = &self.local;
         let facts = PortFacts::read(&self.domain.context, *number, options);
+        self.needs_query = facts.is_err();
         let facts = facts.map_err(|cause| cause.to_string())?;
         let best = facts.choose(options)?;
         if !self.keeps_address {
@@ -94,12 +98,16 @@ impl Port {
             return None;
         }
         self.events_at = now + EVENT_PERIOD;
-        self.read_events()
+        self.update(self.needs_query)
     }
 
     /// Like [`watch`](Self::watch), whether or not it is due.
     pub fn read_events(&mut self) -> Option<LocalPort> {
-        let (before, mut may_have_changed) = (self.local, false);
+        self.update(false)
+    }
+
+    fn update(&mut self, mut may_have_changed: bool) -> Option<LocalPort> {
+        let before = self.local;
         while let Some(event) = self.domain.context.next_event() {
             match event {
                 IBV_EVENT_PORT_ACTIVE

@@ -85,11 +85,7 @@ impl PortFacts {
             mtu: (port.active_mtu as u8).clamp(IBV_MTU_256, IBV_MTU_4096),
             most_mtu: (port.max_mtu as u8).clamp(IBV_MTU_256, IBV_MTU_4096),
             needs_grh: port.flags & IBV_QPF_GRH_REQUIRED != 0,
-            gids: context
-                .gids(port.gid_tbl_len.max(256) as usize)?
-                .iter()
-                .filter_map(describe)
-                .collect(),
+            gids: context.gids()?.iter().filter_map(describe).collect(),
             partitions: keys
                 .map(|it| context.partition_key(number, it))
                 .collect::<Result<_, _>>()?,
@@ -155,7 +151,8 @@ impl PortFacts {
     /// How to use the port now. The error says why we cannot.
     pub fn choose(&self, options: &PathOptions) -> Result<LocalPort, String> {
         match self.state {
-            IBV_PORT_ACTIVE => self.configure(self.gid(options)?, options),
+            // A deferring link is recovering from an error, and no event says when it has.
+            IBV_PORT_ACTIVE | IBV_PORT_ACTIVE_DEFER => self.configure(self.gid(options)?, options),
             _ if self.has_link() => {
                 Err("its link is up, but no subnet manager has activated it".into())
             }
@@ -230,5 +227,6 @@ pub mod tests {
         };
         assert!(why(1).unwrap_err().contains("down"));
         assert!(why(2).unwrap_err().contains("subnet manager"));
+        assert_eq!(why(IBV_PORT_ACTIVE_DEFER), why(IBV_PORT_ACTIVE));
     }
 }

@@ -25,7 +25,8 @@ pub struct Registered {
 struct State {
     /// By rail. It is empty once the rails have closed.
     domains: Vec<Arc<Domain>>,
-    regions: FxHashMap<RegionId, (Span, Vec<Mr>)>,
+    /// A region has no registration on a device that had failed before it came.
+    regions: FxHashMap<RegionId, (Span, Vec<Option<Mr>>)>,
 }
 
 pub struct Registry {
@@ -46,7 +47,8 @@ impl Registry {
     pub fn get(&self, id: RegionId) -> Option<Registered> {
         let state = lock(&self.state);
         let (span, mrs) = state.regions.get(&id)?;
-        Some(Registered { span: *span, keys: mrs.iter().map(|mr| mr.keys).collect() })
+        let keys = mrs.iter().map(|mr| mr.as_ref().map_or_else(Keys::default, |it| it.keys));
+        Some(Registered { span: *span, keys: keys.collect() })
     }
 
     pub fn close(&self) {
@@ -79,7 +81,12 @@ impl Registrar for Registry {
                 // SAFETY: the caller's promise. Dropping the `Registration` drops the result.
                 unsafe { Mr::new(domain, &span, dmabuf.as_ref(), access) }
             });
-            Ok((method, mrs.into_iter().collect::<Result<Vec<Mr>>>()?))
+            let has_any = mrs.iter().any(Result::is_ok);
+            let mrs = mrs.into_iter().zip(&domains).map(|(mr, domain)| match mr {
+                Err(_) if has_any && domain.context.is_dead() => Ok(None),
+                mr => mr.map(Some),
+            });
+            Ok((method, mrs.collect::<Result<Vec<_>>>()?))
         })?;
         let mut state = lock(&self.state);
         if state.domains.is_empty() {

@@ -64,6 +64,7 @@ abi! {
     const IBV_TRANSPORT_IB: c_int = 0;
     const IBV_PORT_DOWN: c_uint = 1;
     const IBV_PORT_ACTIVE: c_uint = 4;
+    const IBV_PORT_ACTIVE_DEFER: c_uint = 5;
     const IBV_LINK_LAYER_ETHERNET: u8 = 2;
     const IBV_QPF_GRH_REQUIRED: u8 = 1;
     const IBV_MTU_256: u8 = 1;
