@@ -49,7 +49,7 @@ class Node(TransferEngine):
 
     def __del__(self):
         # The engine must stop before its memory goes.
-        self._opened = None
+        self._runner.opened = None
 
 
 class Mirrored(Node):

@@ -8,17 +8,15 @@ a negative number that tells the cause.
 from __future__ import annotations
 
 import ctypes
-import itertools
 import operator
 import threading
-import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from fanrail import _errors
-from fanrail._errors import Error, InvalidArgumentError
-from fanrail._fanrail import Batch, Engine, RawEngine
-from fanrail.mooncake import _scatter, _settings, _topology, _unsupported, _values
+from fanrail._fanrail import Engine, RawEngine
+from fanrail.mooncake import _settings, _topology, _unsupported, _values
+from fanrail.mooncake._runner import Runner
 from fanrail.mooncake._scatter import ScatterTransferCompletionStatus, ScatterTransferTicket
 from fanrail.mooncake._status import NUMBERS, logger, result, status
 from fanrail.mooncake._unsupported import (
@@ -76,15 +74,6 @@ def _check_host_range(address: int, length: int) -> None:
         raise _errors.OutOfRangeError(f"there are no {size} bytes at address {start:#x}")
 
 
-def _report_unfinished(batches: dict[int, tuple[str, Batch]]) -> None:
-    """Runs when an engine is dropped. It does not wait, since the batches' memory may be gone."""
-    for batch_id, (peer, batch) in list(batches.items()):
-        if not batch.has_ended:
-            logger.error(
-                "batch %d with %.80r was still running when its engine went", batch_id, peer
-            )
-
-
 class TransferEngine:
     """Moves bytes between registered addresses here and at peers named `host:port`.
 
@@ -96,19 +85,13 @@ class TransferEngine:
 
     def __init__(self) -> None:
         self._opening = threading.Lock()
-        self._opened: RawEngine | None = None
+        self._runner = Runner()
         self._core: Engine | None = None
         self._port = 0
-        self._batches: dict[int, tuple[str, Batch]] = {}
-        self._batch_ids = itertools.count(1)
-        # At exit, the engine itself finishes or reports its writes.
-        weakref.finalize(self, _report_unfinished, self._batches).atexit = False
 
     @property
     def _engine(self) -> RawEngine:
-        if self._opened is None:
-            raise _errors.ClosedError("the engine has not been initialized")
-        return self._opened
+        return self._runner.engine
 
     def initialize(
         self, local_hostname: str, metadata_server: str, protocol: str, device_name: str | None
@@ -116,14 +99,14 @@ class TransferEngine:
         """Starts the engine on all addresses. `rdma` means EFA, or else InfiniBand or RoCE."""
 
         def start() -> None:
-            if self._opened is not None:
+            if self._runner.opened is not None:
                 raise _errors.AlreadyExistsError("the engine is already initialized")
             timeout = _settings.timeout()
             engine = _settings.open_engine(
                 local_hostname, metadata_server, protocol, device_name or ""
             )
             self._port = int(str(engine.listening_on).rpartition(":")[2])
-            self._opened, self._core = RawEngine(engine, timeout), engine
+            self._runner.opened, self._core = RawEngine(engine, timeout), engine
             logger.info("fanrail serves %s on %s", engine.listening_on, engine.info().fabric)
 
         with self._opening:
@@ -237,7 +220,7 @@ class TransferEngine:
         nic_hint: str = "",
     ) -> int:
         lists = [buffer], [peer_buffer_address], [length]
-        return self._run(target_hostname, _values.is_read(opcode), *lists, notify=notify)
+        return self._runner.run(target_hostname, _values.is_read(opcode), *lists, notify=notify)
 
     def batch_transfer_sync(
         self,
@@ -252,7 +235,7 @@ class TransferEngine:
     ) -> int:
         """0 once every byte has moved, and the peer has the notification."""
         lists = buffers, peer_buffer_addresses, lengths
-        return self._run(target_hostname, _values.is_read(opcode), *lists, notify=notify)
+        return self._runner.run(target_hostname, _values.is_read(opcode), *lists, notify=notify)
 
     def batch_transfer_async(
         self,
@@ -265,7 +248,7 @@ class TransferEngine:
         nic_hint: str = "",
     ) -> int:
         lists = buffers, peer_buffer_addresses, lengths
-        return self._start(target_hostname, _values.is_read(opcode), *lists)
+        return self._runner.start(target_hostname, _values.is_read(opcode), *lists)
 
     def transfer_submit_write(
         self,
@@ -277,7 +260,7 @@ class TransferEngine:
         nic_hint: str = "",
     ) -> int:
         """A batch's id for `transfer_check_status`, or 0 if nothing was started."""
-        return self._start(target_hostname, False, [buffer], [peer_buffer_address], [length])
+        return self._runner.start(target_hostname, False, [buffer], [peer_buffer_address], [length])
 
     def transfer_sync_write(
         self,
@@ -288,7 +271,7 @@ class TransferEngine:
         transport_hint: str = "",
         nic_hint: str = "",
     ) -> int:
-        return self._run(target_hostname, False, [buffer], [peer_buffer_address], [length])
+        return self._runner.run(target_hostname, False, [buffer], [peer_buffer_address], [length])
 
     def transfer_sync_read(
         self,
@@ -299,7 +282,7 @@ class TransferEngine:
         transport_hint: str = "",
         nic_hint: str = "",
     ) -> int:
-        return self._run(target_hostname, True, [buffer], [peer_buffer_address], [length])
+        return self._runner.run(target_hostname, True, [buffer], [peer_buffer_address], [length])
 
     def batch_transfer_sync_write(
         self,
@@ -311,7 +294,7 @@ class TransferEngine:
         nic_hint: str = "",
     ) -> int:
         """0 once every byte is in the peer's memory."""
-        return self._run(target_hostname, False, buffers, peer_buffer_addresses, lengths)
+        return self._runner.run(target_hostname, False, buffers, peer_buffer_addresses, lengths)
 
     def batch_transfer_sync_read(
         self,
@@ -323,7 +306,7 @@ class TransferEngine:
         nic_hint: str = "",
     ) -> int:
         """0 once every byte is in our `buffers`."""
-        return self._run(target_hostname, True, buffers, peer_buffer_addresses, lengths)
+        return self._runner.run(target_hostname, True, buffers, peer_buffer_addresses, lengths)
 
     def batch_transfer_async_write(
         self,
@@ -335,7 +318,7 @@ class TransferEngine:
         nic_hint: str = "",
     ) -> int:
         """A batch's id, or 0 if nothing was started."""
-        return self._start(target_hostname, False, buffers, peer_buffer_addresses, lengths)
+        return self._runner.start(target_hostname, False, buffers, peer_buffer_addresses, lengths)
 
     def batch_transfer_async_read(
         self,
@@ -346,7 +329,7 @@ class TransferEngine:
         transport_hint: str = "",
         nic_hint: str = "",
     ) -> int:
-        return self._start(target_hostname, True, buffers, peer_buffer_addresses, lengths)
+        return self._runner.start(target_hostname, True, buffers, peer_buffer_addresses, lengths)
 
     batch_transfer_sync_write_arrays = batch_transfer_sync_write
     batch_transfer_sync_read_arrays = batch_transfer_sync_read
@@ -364,7 +347,7 @@ class TransferEngine:
         nic_hint: str = "",
     ) -> int:
         """Moves the pages for each row of (src_base, src_stride, dst_base, dst_stride, length)."""
-        return self._run_pages(target_hostname, False, src_pages, dst_pages, fields)
+        return self._runner.run_pages(target_hostname, False, src_pages, dst_pages, fields)
 
     def batch_transfer_sync_read_pages(
         self,
@@ -377,7 +360,7 @@ class TransferEngine:
         nic_hint: str = "",
     ) -> int:
         """As in Mooncake, `src` is our side for a read too."""
-        return self._run_pages(target_hostname, True, src_pages, dst_pages, fields)
+        return self._runner.run_pages(target_hostname, True, src_pages, dst_pages, fields)
 
     def transfer_write_on_cuda(
         self,
@@ -417,7 +400,7 @@ class TransferEngine:
     ) -> None:
         """Writes once the stream's work has finished, and returns when the write has."""
         lists = buffers, peer_buffer_addresses, lengths
-        self._run_after_stream(target_hostname, False, stream_ptr, *lists)
+        self._runner.run_after_stream(target_hostname, False, stream_ptr, *lists)
 
     def batch_transfer_read_on_cuda(
         self,
@@ -430,7 +413,7 @@ class TransferEngine:
         nic_hint: str = "",
     ) -> None:
         lists = buffers, peer_buffer_addresses, lengths
-        self._run_after_stream(target_hostname, True, stream_ptr, *lists)
+        self._runner.run_after_stream(target_hostname, True, stream_ptr, *lists)
 
     def submit_scatter_write(
         self,
@@ -446,7 +429,7 @@ class TransferEngine:
         """Starts a write of some pieces of each range. No piece may leave its range."""
         ours = local_base_addresses, local_capacities, local_offsets
         theirs = remote_base_addresses, remote_capacities, remote_offsets
-        return self._run_scatter(endpoint, False, ours, theirs, lengths, wait=False)
+        return self._runner.run_scatter(endpoint, False, ours, theirs, lengths, wait=False)
 
     def submit_scatter_read(
         self,
@@ -461,7 +444,7 @@ class TransferEngine:
     ) -> ScatterTransferTicket:
         ours = local_base_addresses, local_capacities, local_offsets
         theirs = remote_base_addresses, remote_capacities, remote_offsets
-        return self._run_scatter(endpoint, True, ours, theirs, lengths, wait=False)
+        return self._runner.run_scatter(endpoint, True, ours, theirs, lengths, wait=False)
 
     def scatter_transfer_sync_write_with_ticket(
         self,
@@ -476,7 +459,7 @@ class TransferEngine:
     ) -> ScatterTransferTicket:
         ours = local_base_addresses, local_capacities, local_offsets
         theirs = remote_base_addresses, remote_capacities, remote_offsets
-        return self._run_scatter(endpoint, False, ours, theirs, lengths, wait=True)
+        return self._runner.run_scatter(endpoint, False, ours, theirs, lengths, wait=True)
 
     def scatter_transfer_sync_read_with_ticket(
         self,
@@ -491,112 +474,18 @@ class TransferEngine:
     ) -> ScatterTransferTicket:
         ours = local_base_addresses, local_capacities, local_offsets
         theirs = remote_base_addresses, remote_capacities, remote_offsets
-        return self._run_scatter(endpoint, True, ours, theirs, lengths, wait=True)
+        return self._runner.run_scatter(endpoint, True, ours, theirs, lengths, wait=True)
 
     def get_batch_transfer_status(self, batch_ids: Sequence[int]) -> int:
         """Waits until all have ended, and forgets them. Returns 0 or the first failure."""
-        batches = {it: self._batches.pop(it, None) for it in dict.fromkeys(batch_ids)}
-        try:
-            statuses = [self._finish(*it) for it in batches.items()]
-        except BaseException:
-            for _, batch in filter(None, batches.values()):
-                batch.stop()
-            raise
-        return next(filter(None, statuses), 0)
+        return self._runner.finish(batch_ids)
 
     def transfer_check_status(self, batch_id: int) -> int:
         """0 while the batch runs. Then it is forgotten: 1, or -2 if it timed out, or else -1.
 
         Callers poll until they see one of exactly these numbers.
         """
-        known = self._batches.get(batch_id)
-        if known and not known[1].has_ended:
+        if self._runner.is_running(batch_id):
             return 0
         outcome = self.get_batch_transfer_status([batch_id])
         return {0: 1, NUMBERS["TimedOutError"]: -2}.get(outcome, -1)
-
-    def _run(
-        self,
-        peer: str,
-        is_read: bool,
-        ours: _Column,
-        theirs: _Column,
-        lengths: _Column,
-        notify: TransferNotify | None = None,
-    ) -> int:
-        notification = None if notify is None else _values.texts(notify)
-
-        def run() -> None:
-            batch = self._engine.submit(peer, is_read, ours, theirs, lengths)
-            batch.wait()
-            if notification:
-                self._engine.notify(batch, notification)
-
-        return status("read from" if is_read else "write to", peer, run)
-
-    def _run_after_stream(
-        self,
-        peer: str,
-        is_read: bool,
-        stream: int,
-        ours: _Column,
-        theirs: _Column,
-        lengths: _Column,
-    ) -> None:
-        """Mooncake holds the stream and ends the process if the transfer fails. Waiting here gives
-        the same order, and lets the caller hear of a failure before it uses the bytes."""
-        try:
-            self._engine.submit(peer, is_read, ours, theirs, lengths, stream).wait()
-        except Error as error:
-            doing = "read from" if is_read else "write to"
-            raise RuntimeError(f"cannot {doing} {peer!r:.80}: {error}") from error
-
-    def _run_pages(
-        self, peer: str, is_read: bool, ours: _Column, theirs: _Column, fields: _Rows
-    ) -> int:
-        def run() -> None:
-            self._engine.submit_pages(peer, is_read, ours, theirs, fields).wait()
-
-        return status("read from" if is_read else "write to", peer, run)
-
-    def _start(
-        self, peer: str, is_read: bool, ours: _Column, theirs: _Column, lengths: _Column
-    ) -> int:
-        def start() -> int:
-            batch_id = next(self._batch_ids)
-            self._batches[batch_id] = (
-                peer,
-                self._engine.submit(peer, is_read, ours, theirs, lengths),
-            )
-            return batch_id
-
-        return result("start a batch with", peer, start, 0)
-
-    def _run_scatter(
-        self,
-        peer: str,
-        is_read: bool,
-        ours: _scatter.Ranges,
-        theirs: _scatter.Ranges,
-        lengths: Sequence[Sequence[int]],
-        wait: bool,
-    ) -> ScatterTransferTicket:
-        def start() -> Batch:
-            local = _scatter.addresses("local", ours, lengths)
-            remote = _scatter.addresses("remote", theirs, lengths)
-            batch = self._engine.submit(peer, is_read, local, remote, [*itertools.chain(*lengths)])
-            if wait:
-                batch.wait()
-            return batch
-
-        doing = "read from" if is_read else "write to"
-        return ScatterTransferTicket(peer, result(doing, peer, start, None))
-
-    @staticmethod
-    def _finish(batch_id: int, known: tuple[str, Batch] | None) -> int:
-        def refuse() -> None:
-            raise InvalidArgumentError("it never started, or its outcome has been taken")
-
-        if known is None:
-            return status("find batch", batch_id, refuse)
-        return status("finish a batch with", known[0], known[1].wait)
