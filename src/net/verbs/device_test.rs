@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::library::Library;
-use super::objects::Context;
+use super::objects::{Context, Srq};
 use super::port::{Nic, Port};
 use super::port_facts::PortFacts;
 use super::registry::Registry;
@@ -29,6 +29,8 @@ thread_local! {
     static QUERIES_FAIL: Cell<bool> = const { Cell::new(false) };
     /// Bit `n` makes the `n`th registration from now fail.
     static REFUSALS: Cell<u32> = const { Cell::new(0) };
+    /// The receives that the shared queue has room for.
+    static ROOM: Cell<u32> = const { Cell::new(0) };
 }
 
 /// It is never freed.
@@ -56,7 +58,7 @@ unsafe extern "C" fn list(count: *mut c_int) -> *mut *mut ibv_device {
 extern "C" fn open(_: *mut ibv_device) -> *mut ibv_context {
     let context = zeroed::<ibv_context>();
     // SAFETY: it has just been allocated.
-    unsafe { (*context).async_fd = descriptor() };
+    unsafe { ((*context).async_fd, (*context).ops.post_srq_recv) = (descriptor(), post_receive) };
     context
 }
 
@@ -113,6 +115,18 @@ extern "C" fn register(_: *mut ibv_pd, _: *mut c_void, _: usize, _: u64, _: c_ui
     mr
 }
 
+extern "C" fn shared_queue(_: *mut ibv_pd, _: *mut ibv_srq_init_attr) -> *mut ibv_srq {
+    Box::into_raw(Box::new(0u64)).cast()
+}
+
+extern "C" fn post_receive(
+    _: *mut ibv_srq,
+    _: *mut ibv_recv_wr,
+    _: *mut *mut ibv_recv_wr,
+) -> c_int {
+    if ROOM.replace(ROOM.get().saturating_sub(1)) == 0 { libc::ENOMEM } else { 0 }
+}
+
 /// The first port of a device.
 fn port() -> Port {
     let mut library = Library::stub();
@@ -123,6 +137,7 @@ fn port() -> Port {
     (library.ibv_reg_mr_iova2, library.ibv_dereg_mr) = (register, destroy);
     (library.ibv_get_async_event, library.ibv_ack_async_event) = (event, forget);
     (library.ibv_query_device, library.ibv_query_port) = (query_device, query_port);
+    (library.ibv_create_srq, library.ibv_destroy_srq) = (shared_queue, destroy);
     library._ibv_query_gid_table = gids;
     let (library, options) = (&*Box::leak(Box::new(library)), PathOptions::default());
     let (device, context) = Context::open_all(library, |_| true).remove(0);
@@ -172,4 +187,15 @@ fn memory_is_registered_with_the_other_nics_once_one_has_failed() {
     assert_eq!(keys(0b01), Some(vec![0, KEY]));
     announce(&mut ports[1], IBV_EVENT_DEVICE_FATAL);
     assert_eq!(keys(0b11), None);
+}
+
+#[test]
+fn receives_that_were_used_up_without_an_entry_are_replaced() {
+    let port = port();
+    ROOM.set(7);
+    let srq = Srq::new(&port.domain, 5).unwrap();
+    assert_eq!(ROOM.replace(2), 0, "it starts full");
+    srq.fill();
+    assert_eq!(ROOM.replace(4), 0);
+    assert!(Srq::new(&port.domain, 5).is_err());
 }

@@ -359,12 +359,14 @@ impl Cq {
 pub struct Srq {
     pub raw: Owned<ibv_srq>,
     domain: Arc<Domain>,
+    most_receives: usize,
 }
 
 impl Srq {
     /// The `wr_id` of its receives.
     pub const RECEIVE: u64 = u64::MAX;
 
+    /// A device rounds the queue's size up, so it holds up to twice this many receives.
     pub fn new(domain: &Arc<Domain>, receives: usize) -> io::Result<Arc<Self>> {
         let (library, mut wanted) = (domain.context.library, ibv_srq_init_attr::default());
         (wanted.attr.max_wr, wanted.attr.max_sge) = (receives as u32, 1);
@@ -373,9 +375,15 @@ impl Srq {
             let made = (library.ibv_create_srq)(domain.raw.raw(), &mut wanted);
             Owned::new(made, library.ibv_destroy_srq)
         };
-        let srq = Self { raw: raw?, domain: domain.clone() };
+        let srq = Self { raw: raw?, domain: domain.clone(), most_receives: 2 * receives };
         (0..receives).try_for_each(|_| srq.post())?;
+        srq.fill();
         Ok(Arc::new(srq))
+    }
+
+    /// Posts receives until the queue refuses one. That replaces those whose entries were dropped.
+    pub fn fill(&self) {
+        _ = (0..self.most_receives).try_for_each(|_| self.post());
     }
 
     #[inline]

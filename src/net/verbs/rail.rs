@@ -24,8 +24,9 @@ use crate::types::PeerId;
 /// The most operations in flight, over all connections.
 pub const DEPTH: usize = 4096;
 
-/// A failed queue pair reports every request, and each operation can have a read behind it.
-pub const CQ_ENTRIES: usize = 2 * DEPTH + UNREAD_ARRIVALS;
+/// A failed queue pair reports every request, and each operation can have a read behind it. The
+/// shared receive queue can be up to twice as long as was asked for.
+pub const CQ_ENTRIES: usize = 2 * DEPTH + 2 * UNREAD_ARRIVALS;
 
 /// A worker that does not sleep looks after the handshakes at one poll in this many.
 const SERVICE_PERIOD: u32 = 16;
@@ -269,11 +270,12 @@ impl Rail {
         if !queue_pairs.is_empty() {
             // One that was never connected may refuse the error state, and needs none.
             queue_pairs.iter().for_each(|it| _ = it.stop());
-            // A reset can drop a queue pair's entries, and their receives would never be replaced.
+            // A reset can drop a queue pair's entries.
             self.drain();
             // One that will not reset is destroyed here, which stops it as surely.
             queue_pairs.retain(|it| it.reset().is_ok());
             self.drain();
+            self.connector.queues.srq.iter().for_each(|srq| srq.fill());
             self.connector.helpers.destroy(queue_pairs);
             // No byte of theirs may appear in a GPU later.
             if self.connector.port.is_up {
