@@ -46,7 +46,7 @@ def _run_trial(mode: str, *arguments: object, variables: Mapping[str, str]) -> s
     try:
         done = subprocess.run(
             command,
-            env={**os.environ, **variables},
+            env={**os.environ, **variables, "NIXL_TRIAL_PATH": os.pathsep.join(sys.path)},
             capture_output=True,
             errors="replace",
             timeout=_TRIAL_LIMIT_S,

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import importlib.util
+import os
 import pathlib
 import sys
 import time
@@ -21,6 +22,8 @@ PATIENCE_S = 20
 
 
 def load(path: str) -> Any:
+    # NIXL imports NumPy, which may be where an isolated Python does not look.
+    sys.path += filter(None, os.environ.get("NIXL_TRIAL_PATH", "").split(os.pathsep))
     spec = importlib.util.spec_from_file_location("_bindings", path)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
