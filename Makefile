@@ -1,7 +1,8 @@
 .DEFAULT_GOAL := help
-.PHONY: help demo test test-libfabrics test-python test-nixl test-vllm test-callers test-verbs install wheel lint check-api check-packages soft-efa check-soft-efa check-kubernetes check-prometheus clean
+.PHONY: help demo test test-libfabrics test-python test-nixl test-vllm test-callers test-verbs install wheel check-wheel lint check-api check-packages soft-efa check-soft-efa check-kubernetes check-prometheus clean
 # Every target begins with set-up, and two of those must not run at once.
 .NOTPARALLEL:
+ARCH := $(shell uname -m)
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s%s\n", $$1, $$2 }' Makefile
@@ -48,9 +49,13 @@ install: ## Install the C and C++ library in PREFIX (default /usr/local), under 
 	@scripts/setup.sh rust
 	@scripts/install-c.sh
 
-wheel: ## Build the Python wheel in target/wheels
-	@scripts/setup.sh rust python
-	@scripts/wheel.sh --release
+wheel: ## Build the Python wheel in target/wheels; ARCH=aarch64 or x86_64 builds for the other one
+	@scripts/setup.sh rust python manylinux-$(ARCH)
+	@scripts/release-wheel.sh $(ARCH)
+
+check-wheel: wheel ## Run that wheel on glibc 2.28, or under QEMU for the other ARCH
+	@scripts/setup.sh wheel-runner-$(ARCH)
+	@scripts/check-wheel.sh $(ARCH)
 
 lint: ## Check the Rust, Python and shell sources
 	@scripts/setup.sh rust linters

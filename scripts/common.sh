@@ -48,6 +48,11 @@ have_manylinux() {
 	[ -e "$manylinux/$1/hwloc/lib/pkgconfig/hwloc.pc" ]
 }
 
+# wheels_of ARCH prints the folder of its release wheel.
+wheels_of() {
+	if [ "$1" = "$(uname -m)" ]; then echo "$root/target/wheels"; else echo "$root/target/wheels/$1"; fi
+}
+
 # Set-up leaves a toolchain in build/rust only where the one on PATH will not do.
 use_local_rust() {
 	if [ -x "$build/rust/bin/cargo" ]; then

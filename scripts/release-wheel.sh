@@ -1,11 +1,11 @@
 #!/bin/sh
-# Builds the wheel that is handed out, which runs on any glibc from 2.28 on. The first argument is
-# x86_64 or aarch64, and the others go to wheel.sh.
+# Builds the wheel that is handed out, which runs on any glibc from 2.28 on. The argument is
+# x86_64 or aarch64.
 set -eu
 root=$(CDPATH='' cd -- "$(dirname -- "$0")/.." && pwd)
 . "$root/scripts/common.sh"
-arch=${1:?usage: scripts/release-wheel.sh x86_64|aarch64 [--out FOLDER]}
-shift
+arch=${1:?usage: scripts/release-wheel.sh x86_64|aarch64}
+out=$(wheels_of "$arch")
 
 if have_manylinux "$arch"; then
 	tools=$manylinux/$arch/bin/$arch-conda-linux-gnu
@@ -17,11 +17,11 @@ if have_manylinux "$arch"; then
 	# The systems of glibc 2.28 lack two functions of this compiler's C++ library. The plugin's copy
 	# is hidden, and its strings and containers have the layout of NIXL's.
 	export PLUGIN_CXXFLAGS='-static-libstdc++ -Wl,--exclude-libs,ALL,--gc-sections'
-	# auditwheel refuses a wheel that needs anything newer.
-	export AUDITWHEEL_PLAT="manylinux_2_28_$arch"
 elif [ "$arch" = "$(uname -m)" ]; then
 	say "this wheel will need this machine's glibc; one for glibc 2.28 needs apt, and micromamba, mamba or conda"
 else
 	die "a wheel for $arch needs apt, and micromamba, mamba or conda"
 fi
-exec "$root/scripts/wheel.sh" --release "$@"
+# pip would refuse two wheels of one package.
+rm -f "$out"/fanrail-*.whl
+exec "$root/scripts/wheel.sh" --release --out "$out"

@@ -20,8 +20,8 @@ root=$(CDPATH='' cd -- "$(dirname -- "$0")/.." && pwd)
 for part; do
 	case $part in
 	rust | soft-efa | libfabrics | old-libfabric | tools | c | python | nixl | vllm | callers | verbs | linters | kubernetes | prometheus) ;;
-	manylinux-x86_64 | manylinux-aarch64) ;;
-	*) die "usage: scripts/setup.sh [rust] [soft-efa] [libfabrics] [old-libfabric] [tools] [c] [python] [nixl] [vllm] [callers] [verbs] [linters] [kubernetes] [prometheus] [manylinux-x86_64] [manylinux-aarch64]   (default: rust soft-efa)" ;;
+	manylinux-x86_64 | manylinux-aarch64 | wheel-runner-x86_64 | wheel-runner-aarch64) ;;
+	*) die "usage: scripts/setup.sh [rust] [soft-efa] [libfabrics] [old-libfabric] [tools] [c] [python] [nixl] [vllm] [callers] [verbs] [linters] [kubernetes] [prometheus] [manylinux-ARCH] [wheel-runner-ARCH]   (default: rust soft-efa; ARCH is x86_64 or aarch64)" ;;
 	esac
 done
 [ "$(uname -s)" = Linux ] || die "only Linux is supported"
@@ -45,6 +45,7 @@ for part; do
 	linters) set_up_linters ;;
 	kubernetes) set_up_kubernetes ;;
 	prometheus) set_up_prometheus ;;
-	manylinux-*) set_up_manylinux "${part#*-}" ;;
+	manylinux-*) set_up_manylinux "${part##*-}" ;;
+	wheel-runner-*) set_up_wheel_runner "${part##*-}" ;;
 	esac
 done

@@ -17,6 +17,7 @@ is_present() {
 	libfabric) have_header rdma/fabric.h ;;
 	iproute) PATH=$PATH:/usr/sbin:/sbin have ip ;;
 	ibverbs-providers) [ -e /etc/libibverbs.d/rxe.driver ] ;;
+	qemu-user) have qemu-aarch64 ;;
 	numa) have_header numa.h ;;
 	venv) python3 -c 'import ensurepip, venv' 2>/dev/null ;;
 	*) have "$1" ;;

@@ -5,18 +5,23 @@
 # conda-forge's newest Rust whose standard library is at hand for both architectures.
 manylinux_rust=1.94.0
 
-# Unpacks the source of the system's own hwloc in the current folder. The lists of source packages
-# stay there too, so the machine's own lists do not change.
+# private_apt ARGUMENT...
+# Runs apt-get with its lists and downloads in the current folder, so the machine's do not change.
+private_apt() {
+	mkdir -p apt/lists/partial apt/archives/partial
+	apt-get -qq -o Dir::State::Lists="$PWD/apt/lists" -o Dir::Cache="$PWD/apt" -o Debug::NoLocking=1 "$@"
+}
+
+# Unpacks the source of the system's own hwloc in the current folder.
 unpack_hwloc() {
-	mkdir -p lists/partial parts
+	mkdir parts
 	for list in /etc/apt/sources.list /etc/apt/sources.list.d/*; do
 		[ ! -f "$list" ] || sed -E 's/^deb /deb-src /; s/^Types:.*/Types: deb-src/' "$list" >"parts/${list##*/}"
 	done
-	set -- -qq -o Dir::Etc::SourceList=/dev/null -o Dir::Etc::SourceParts="$PWD/parts" \
-		-o Dir::State::Lists="$PWD/lists" -o Dir::Cache="$PWD/lists"
+	set -- -o Dir::Etc::SourceList=/dev/null -o Dir::Etc::SourceParts="$PWD/parts"
 	# A repository that has no sources fails the update, and does not matter.
-	apt-get "$@" update || true
-	apt-get "$@" source --download-only hwloc && tar -xf hwloc_*.orig.tar.*[2z] --strip-components 1
+	private_apt "$@" update || true
+	private_apt "$@" source --download-only hwloc && tar -xf hwloc_*.orig.tar.*[2z] --strip-components 1
 }
 
 # build_hwloc PREFIX TRIPLE
@@ -47,4 +52,39 @@ set_up_manylinux() {
 	(cd "$prefix/hwloc-source" && unpack_hwloc && build_hwloc "$prefix" "$1-conda-linux-gnu") >"$prefix/hwloc.log" 2>&1 ||
 		die "could not build hwloc: $(tail -n 20 "$prefix/hwloc.log")"
 	rm -r "$prefix/hwloc-source"
+}
+
+# unpack_foreign_packages DEBIAN_ARCH PACKAGE...
+# Unpacks them and all that they need in the current folder.
+unpack_foreign_packages() {
+	options="-o APT::Architecture=$1 -o APT::Architectures=$1 -o Dir::State::status=/dev/null"
+	shift
+	# shellcheck disable=SC2086 # One word to an option.
+	private_apt $options update || true
+	# shellcheck disable=SC2086 # One word to an option.
+	private_apt $options install -y --download-only --no-install-recommends "$@" || return
+	for package in apt/archives/*.deb; do
+		dpkg -x "$package" . || return
+	done
+	rm -r apt
+}
+
+# set_up_wheel_runner ARCH
+# A Python and a libfabric, in which check-wheel.sh runs the wheel of that architecture.
+set_up_wheel_runner() {
+	have_manylinux "$1" || die "checking a release wheel needs apt, and micromamba, mamba or conda"
+	runner=$manylinux/$1/runner
+	[ "$1" = "$(uname -m)" ] || require_packages qemu-user
+	[ ! -e "$runner/is-whole" ] || return 0
+	if [ "$1" = "$(uname -m)" ]; then
+		conda_create "$runner/usr" python=3.11 libfabric1=2.6 libstdcxx
+	else
+		say "unpacking the system's Python and libfabric for $1 in ${runner#"$root"/}"
+		rm -rf "$runner"
+		mkdir "$runner"
+		debian_arch=$(echo "$1" | sed 's/aarch64/arm64/; s/x86_64/amd64/')
+		(cd "$runner" && unpack_foreign_packages "$debian_arch" python3 libfabric1 libstdc++6) ||
+			die "apt could not download the packages for $debian_arch"
+	fi
+	touch "$runner/is-whole"
 }
