@@ -125,6 +125,8 @@ class Programs:
 
     def scenario(self, name: str, fabric: str = "efa-direct") -> Figures:
         settings = {"SOFT_EFA_GBPS": str(self.gbps), "FANRAIL_FABRIC": fabric}
+        # The scenarios use host memory, and each of their processes would otherwise start CUDA.
+        settings["CUDA_VISIBLE_DEVICES"] = ""
         return numbers(self._output([found(self.scenarios), name], self._emulated() | settings))
 
     def raw_loop(self, fabric: str, batch: int) -> Figures:
