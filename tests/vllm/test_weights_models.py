@@ -186,7 +186,7 @@ def compare(root, source, case):
         poll = fanrail.Queue.poll
 
         def count(event):
-            reads.append(event.result.bytes if event else 0)
+            reads.append(event.result.bytes if isinstance(event, fanrail.TransferEvent) else 0)
             return event
 
         with (
