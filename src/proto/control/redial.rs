@@ -85,7 +85,6 @@ impl<M: ControlTransport + ?Sized> ControlPlane<M> {
             match redial.connecting.as_ref().map(Outcome::poll) {
                 Some(None) => self.postpone_redial(peer, now),
                 Some(Some(Err(error))) => self.redial_failed(peer, &error, now),
-                // The successor had joined before we dialled it, and so took nothing over.
                 Some(Some(Ok(_))) => _ = self.redials.remove(&peer),
                 None if now >= redial.since + tuning.redial => {
                     tracing::info!("no longer dialling {:?} again", redial.listener.name);
