@@ -12,12 +12,17 @@ use crate::proto::wire::SharedMemory;
 use crate::types::{PeerId, RegionId};
 
 /// The address of a region or a ring for the CPU, and for this worker's GPU, if each can reach it.
+#[derive(Default)]
 pub struct Addresses {
     pub cpu: Option<u64>,
     pub gpu: Option<u64>,
     /// Set for GPU memory that the application allocated. It is checked before each copy, because a
     /// kernel that touches unmapped memory ruins the CUDA context.
     pub caller_memory: Option<Arc<CallerMemory>>,
+    /// Set for a ring on a GPU that [needs flushing](crate::gpu::needs_flush). A flush comes before
+    /// each copy out of the ring, so that the kernel sees what the NICs have written. One also comes
+    /// before each copy into it, or a chunk that was given up could still land on the new bytes.
+    pub needs_flush: bool,
 }
 
 #[derive(Default)]

@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use super::address_book::{AddressBook, out_of_reach, to_copy_op};
 use super::ipc::{IpcImports, Mapping};
 use super::kernel::{
-    Cancellation, Kernels, LIST_BYTES_MAX, Launch, LaunchThread, LaunchWaker, OPS_MAX,
+    Cancellation, Flush, Kernels, LIST_BYTES_MAX, Launch, LaunchThread, LaunchWaker, OPS_MAX,
 };
 use crate::error::{Error, Result, err};
 use crate::gpu::stall::StallTimer;
@@ -94,9 +94,9 @@ impl GpuThreads {
 
 impl GpuJobs {
     /// The threads may run on the caller's CPUs, so do not call this on a pinned worker.
-    pub fn new(kernels: Kernels) -> Result<(Self, GpuThreads)> {
+    pub fn new(kernels: Kernels, flush: Flush) -> Result<(Self, GpuThreads)> {
         let (imports, importing) = IpcImports::new(kernels.ordinal())?;
-        let (thread, launching) = kernels.spawn()?;
+        let (thread, launching) = kernels.spawn(flush)?;
         let (queue, unmapped, lanes, stopping, ended, unreported) = Default::default();
         let stall_timer = StallTimer::new();
         Ok((
@@ -216,8 +216,10 @@ impl GpuJobs {
     fn launch(&mut self, book: &AddressBook, job: &CopyJob) -> Result<Option<Launched>> {
         let (mut ops, mut mappings) = (Vec::with_capacity(job.steps.len()), Vec::new());
         let mut memories: Vec<Arc<CallerMemory>> = Vec::new();
+        let mut needs_flush = false;
         let mut locate = |region, offset: usize| -> Result<u64> {
             let it = book.region(region)?;
+            needs_flush |= it.needs_flush;
             if let Some(memory) = &it.caller_memory
                 && !memories.iter().any(|known| Arc::ptr_eq(known, memory))
             {
@@ -241,7 +243,8 @@ impl GpuJobs {
         let memories: Arc<[_]> = memories.into();
         // SAFETY: each scatter-gather list was checked against both its ends, a region is released
         // only after its copies have ended, and the mappings are kept until then.
-        let launch = unsafe { self.thread.launch(job.priority, &ops, memories.clone()) }?;
+        let launch =
+            unsafe { self.thread.launch(job.priority, &ops, memories.clone(), needs_flush) }?;
         let bytes = job.steps.iter().map(|step| step.sg_list.bytes()).sum();
         Ok(launch.map(|launch| Launched {
             id: job.id,

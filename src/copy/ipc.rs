@@ -251,7 +251,8 @@ impl AccessCheck {
                 let all =
                     CopyOp::Segments { from: pattern.address(), to: pinned.device_address(), list };
                 // SAFETY: both are that long, and are kept until the kernel has finished.
-                self.launch = unsafe { kernels.launch(Priority::Urgent, &[all], Arc::default()) }?;
+                self.launch =
+                    unsafe { kernels.launch(Priority::Urgent, &[all], Arc::default(), false) }?;
             }
             Some(launch) if kernels.is_finished(launch)? => {
                 let mut found = vec![0; PATTERN_BYTES];

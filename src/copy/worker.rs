@@ -117,7 +117,7 @@ mod tests {
         let (mut copier, mut regions) = (WorkerCopier::new(None), [1, 0].map(|it| vec![it; LEN]));
         for (region, bytes) in [FROM, TO].into_iter().zip(&mut regions) {
             let cpu = Some(bytes.as_mut_ptr() as u64);
-            copier.add_region(region, Addresses { cpu, gpu: None, caller_memory: None });
+            copier.add_region(region, Addresses { cpu, ..Addresses::default() });
         }
         (copier, move || regions[1].clone())
     }
@@ -150,7 +150,7 @@ mod tests {
     #[test]
     fn a_copy_fails_if_an_end_is_closed_or_needs_a_gpu() {
         let (mut copier, _memory) = copier();
-        copier.add_region(TO, Addresses { cpu: None, gpu: Some(4096), caller_memory: None });
+        copier.add_region(TO, Addresses { gpu: Some(4096), ..Addresses::default() });
         copier.start(job(1, Normal, 0, 1));
         copier.release_region(TO);
         copier.start(job(2, Normal, 0, 1));

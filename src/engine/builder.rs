@@ -165,8 +165,8 @@ impl Builder {
         self
     }
 
-    /// Flushes the NICs' writes to every GPU before each outcome, and not only to the GPUs that
-    /// need it. A GPU that is flushed has no packed path. The default is false.
+    /// Flushes the NICs' writes to every GPU before each outcome and each copy of the packed
+    /// path, and not only to the GPUs that need it. The default is false.
     pub fn flush(mut self, always: bool) -> Self {
         self.settings.flush = always;
         self

@@ -214,7 +214,7 @@ impl Ticket {
         // A region whose GPU memory was freed is withdrawn first, so that the peer cannot use the
         // ticket with it.
         runtime.withdraw_unmapped();
-        runtime.gpu_flush.flush_before(&outcome);
+        runtime.gpu_flush.flush_before_arrival(&outcome, transfers);
         let (id, made_at) = (runtime.next_ticket(), clock::now());
         let deadline = options.deadline.map_or(NEVER, |limit| made_at + clock::nanos(limit));
         runtime.command(ToControl::Grant(

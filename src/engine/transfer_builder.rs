@@ -379,7 +379,7 @@ impl<'a> TransferBuilder<'a> {
             runtime.workers.get(worker.into()).inspect(|worker| worker.expect_gpu_copy());
         }
         if self.direction == Direction::Read && !runtime.gpu_flush.is_empty() {
-            runtime.gpu_flush.flush_before(&outcome);
+            runtime.gpu_flush.flush_before_arrival(&outcome, 1);
         }
         let is_unwatched = self.direction == Direction::Write && self.ticket.is_none();
         let receipt = is_unwatched.then(|| runtime.peer_writes.add(runtime.fork_guard, &outcome));

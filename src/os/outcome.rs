@@ -159,7 +159,21 @@ impl<T: Clone> Outcome<T> {
     where
         T: Send + 'static,
     {
+        self.before_set_if(|_| true, step);
+    }
+
+    /// Like [`before_set`](Self::before_set), but only for a result that `is_needed` accepts.
+    pub fn before_set_if(
+        &self,
+        is_needed: impl FnOnce(&Result<T>) -> bool + Send + 'static,
+        step: impl FnOnce(Resume) + Send + 'static,
+    ) where
+        T: Send + 'static,
+    {
         lock(&self.0.state).steps.push(Box::new(|cell, result| {
+            if !is_needed(&result) {
+                return cell.set(result);
+            }
             step(Box::new(|stepped| cell.set(result.and_then(|value| stepped.map(|()| value)))))
         }));
     }

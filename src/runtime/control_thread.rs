@@ -11,7 +11,7 @@ use crate::os::outcome::Promise;
 use crate::os::spin;
 use crate::proto::control::ControlPlane;
 use crate::proto::counters::ControlSnapshot;
-use crate::proto::events::{FromControl, PeerEvent, ToControl};
+use crate::proto::events::{FromControl, FromWorker, PeerEvent, ToControl};
 use crate::proto::in_flight::InFlightList;
 use crate::proto::wire::Address;
 use crate::types::PeerId;
@@ -71,7 +71,12 @@ fn serve(
         for request in std::iter::from_fn(|| runtime.control.take()).take(runtime.control.len()) {
             active_at = now;
             match request {
-                ControlRequest::ToControl(command) => control.handle(command, now),
+                ControlRequest::ToControl(command) => {
+                    if matches!(command, ToControl::FromWorker(_, FromWorker::ExpectMessage)) {
+                        runtime.gpu_flush.expect_outcome();
+                    }
+                    control.handle(command, now)
+                }
                 ControlRequest::Snapshot(promise) => promise.keep(Ok(control.snapshot(now))),
                 ControlRequest::InFlightList(promise) => {
                     promise.keep(Ok(control.in_flight_list(now)))

@@ -1,24 +1,35 @@
 //! Makes the NICs' writes visible to a GPU's kernels before anyone sees an outcome.
 //!
-//! The driver can block a flush, so a thread of its own flushes and then sets the outcome.
+//! The driver can block a flush, so a thread of its own flushes and then sets the outcome. The
+//! flushes before the packed path's copies are made by each worker's launching thread instead.
 
 use std::sync::{Arc, Mutex, OnceLock};
 
-use crossbeam_channel::{Receiver, Sender};
+use crossbeam_channel::{Receiver, SendError, Sender};
 
 use crate::error::Result;
 use crate::gpu;
+use crate::os::clock::{self, MILLISECOND, Nanos};
 use crate::os::outcome::{Outcome, Resume};
-use crate::os::process;
 use crate::os::sync::lock;
-use crate::types::Device;
+use crate::os::{process, spin};
+use crate::types::{Device, Path, Report};
+
+/// How long the thread spins after hearing that an outcome is near. Waking it can take 90 µs, and a
+/// flush takes about 3.
+const SPIN: Nanos = MILLISECOND;
+
+enum Request {
+    Flush(Resume),
+    Expect,
+}
 
 /// The GPUs that need flushing, among those whose memory is registered with the NICs.
 #[derive(Default)]
 pub struct GpuFlush {
     gpus: Arc<Mutex<Vec<Device>>>,
     /// Set with the first GPU. The thread ends after the engine and its last outcome.
-    thread: Arc<OnceLock<Sender<Resume>>>,
+    thread: Arc<OnceLock<Sender<Request>>>,
 }
 
 /// Flushes each, and returns the first error.
@@ -29,11 +40,22 @@ fn flush(gpus: &Mutex<Vec<Device>>) -> Result<()> {
 }
 
 /// One flush serves all the outcomes that came before it began.
-fn run(gpus: &Mutex<Vec<Device>>, inbox: &Receiver<Resume>) {
+fn run(gpus: &Mutex<Vec<Device>>, inbox: &Receiver<Request>) {
+    let mut waiting = Vec::new();
     for first in inbox {
-        let waiting = Vec::from_iter([first].into_iter().chain(inbox.try_iter().take(inbox.len())));
-        let result = process::unless_exiting(|| flush(gpus)).unwrap_or(Ok(()));
-        waiting.into_iter().for_each(|resume| resume(result.clone()));
+        for request in [first].into_iter().chain(inbox.try_iter().take(inbox.len())) {
+            if let Request::Flush(resume) = request {
+                waiting.push(resume);
+            }
+        }
+        if waiting.is_empty() {
+            spin::avoid_pinned_cores();
+            let until = clock::now() + SPIN;
+            while inbox.is_empty() && clock::now() < until && spin::try_yield() {}
+        } else {
+            let result = process::unless_exiting(|| flush(gpus)).unwrap_or(Ok(()));
+            waiting.drain(..).for_each(|resume| resume(result.clone()));
+        }
     }
 }
 
@@ -69,11 +91,33 @@ impl GpuFlush {
     /// Flushes before the outcome is set. A failure is flushed too, so that none of its bytes
     /// appears after it.
     pub fn flush_before<T: Clone + Send + 'static>(&self, outcome: &Outcome<T>) {
+        outcome.before_set(self.step());
+    }
+
+    /// The same for the outcome of this many transfers. One packed transfer that has succeeded needs
+    /// no flush, because our kernels wrote its pages. The report of several names only one's path.
+    pub fn flush_before_arrival(&self, outcome: &Outcome<Report>, transfers: u32) {
+        let is_needed = move |result: &Result<Report>| {
+            transfers > 1 || !matches!(result, Ok(Report { path: Path::Packed, .. }))
+        };
+        outcome.before_set_if(is_needed, self.step());
+    }
+
+    /// Wakes the thread ahead of an outcome.
+    pub fn expect_outcome(&self) {
+        if let Some(thread) = self.thread.get().filter(|thread| thread.is_empty()) {
+            let _ = thread.send(Request::Expect);
+        }
+    }
+
+    fn step(&self) -> impl FnOnce(Resume) + Send + 'static {
         let thread = self.thread.clone();
-        outcome.before_set(move |resume| match thread.get() {
-            Some(thread) => thread.send(resume).unwrap_or_else(|unsent| unsent.0(Ok(()))),
-            None => resume(Ok(())),
-        });
+        move |resume| {
+            let Some(thread) = thread.get() else { return resume(Ok(())) };
+            if let Err(SendError(Request::Flush(resume))) = thread.send(Request::Flush(resume)) {
+                resume(Ok(()));
+            }
+        }
     }
 }
 
@@ -99,5 +143,24 @@ mod tests {
         }
         gpu_flush.add(Device::Cuda(0), true).unwrap();
         assert_eq!(setter(), Ok((true, true)));
+    }
+
+    #[test]
+    fn only_one_packed_transfer_that_has_succeeded_ends_without_a_flush() {
+        let (gpu_flush, (thread, inbox)) = (GpuFlush::default(), crossbeam_channel::unbounded());
+        gpu_flush.thread.set(thread).unwrap();
+        let by = |path| Ok(Report { bytes: 1, elapsed: Default::default(), path, emulated: false });
+        for (result, transfers, is_flushed) in [
+            (by(Path::Packed), 1, false),
+            (by(Path::Packed), 2, true),
+            (by(Path::Direct), 1, true),
+            (Err(crate::error::err!(Revoked, "it was revoked")), 1, true),
+        ] {
+            let (promise, outcome) = outcome::promise();
+            gpu_flush.flush_before_arrival(&outcome, transfers);
+            promise.keep(result);
+            assert_eq!(outcome.poll().is_none(), is_flushed);
+            assert_eq!(matches!(inbox.try_recv(), Ok(Request::Flush(_))), is_flushed);
+        }
     }
 }

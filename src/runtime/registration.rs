@@ -35,7 +35,7 @@ pub fn adopt(
 pub fn addresses(span: &Span) -> Addresses {
     let is_host = span.device == Device::Host;
     let (cpu, gpu) = (is_host.then_some(span.address), (!is_host).then_some(span.address));
-    Addresses { cpu, gpu, caller_memory: None }
+    Addresses { cpu, gpu, ..Addresses::default() }
 }
 
 /// Registers memory with each worker's NICs. The result is empty for memory that will be staged.
@@ -83,9 +83,7 @@ pub fn open(
     };
     let slot_bytes = [
         ring(!is_gpu || runtime.settings.may_stage(), RingKind::Host),
-        // A GPU that needs flushing cannot use its ring: a kernel empties a slot as soon as the NIC
-        // has filled it, with no flush between.
-        ring(is_gpu && direct && !runtime.gpu_flush.has(span.device), RingKind::Gpu),
+        ring(is_gpu && direct, RingKind::Gpu),
     ];
     let pid_proof = runtime
         .pid_proof
@@ -156,7 +154,9 @@ fn add_part(
     let memory = Allocation::new(device, RING_SLOTS * bytes, worker.info.numa)?;
     let (span, region) = (*memory.span(), RegionId(runtime.next_id()));
     let pinned = pinned_for.map(|gpu| Pinned::new(gpu, span.address, span.len)).transpose()?;
-    let mut addresses = addresses(&span);
+    // A GPU's ring is made after a region of that GPU has been registered, so this is known by now.
+    let mut addresses =
+        Addresses { needs_flush: runtime.gpu_flush.has(device), ..addresses(&span) };
     addresses.gpu = addresses.gpu.or(pinned.as_ref().map(Pinned::device_address));
     // SAFETY: the worker keeps the memory, and drops it after the registration.
     let registration =

@@ -208,7 +208,8 @@ impl WorkerPool {
                 }
                 tracing::warn!("on GPU {gpu}, {why}");
             }
-            Ok((GpuJobs::new(kernels)?, is_independent))
+            let flush = Box::new(move || gpu::flush(Device::Cuda(gpu)));
+            Ok((GpuJobs::new(kernels, flush)?, is_independent))
         };
         let is_needed = self.settings.ring != Some(0) || self.settings.may_copy_locally();
         is_needed

@@ -35,9 +35,7 @@ fn every_arrival_is_flushed_before_it_is_seen(setup: &Setup) {
 
     sender.with(ticket, |host, ticket| {
         let (peer, pages) = (host.peer("owner"), host.peer("owner").region("gpu").unwrap());
-        let write = || peer.write(&host.memory, &pages, slot(0));
-        fails(write().path(Path::Packed).submit(), Unavailable, &[]);
-        write().ticket(ticket).submit().unwrap().wait().unwrap();
+        peer.write(&host.memory, &pages, slot(0)).ticket(ticket).submit().unwrap().wait().unwrap();
     });
     owner.run(|host| {
         host.ticket_outcome().unwrap();
@@ -55,8 +53,34 @@ fn every_arrival_is_flushed_before_it_is_seen(setup: &Setup) {
         let barrier = Group::new("step", [peer.clone()]).unwrap().barrier(ms(20)).unwrap();
         fails(barrier.wait().remove(0), TimedOut, &[]);
         assert_eq!(flushes(), 5);
+    });
+
+    // These transfers have one chunk each.
+    let ticket = owner.grant(&sender).unwrap();
+    sender.with(ticket, |host, ticket| {
+        let (peer, pages) = (host.peer("owner"), host.peer("owner").region("gpu").unwrap());
+        peer.write(&host.memory, &pages, slot(4))
+            .ticket(ticket)
+            .path(Path::Packed)
+            .submit()
+            .unwrap()
+            .wait()
+            .unwrap();
+    });
+    owner.run(|host| {
+        host.ticket_outcome().unwrap();
+        let (gpu, (peer, pages)) = (&host.regions[0], &host.links["sender"]);
+        assert_eq!(flushes(), 6, "one comes before the scatter, and none after it");
+        check(gpu, 4, seed_of("sender"));
+
+        peer.read(gpu, pages, slot(3)).path(Path::Packed).submit().unwrap().wait().unwrap();
+        assert_eq!(flushes(), 7);
+        check(gpu, 3, seed_of("sender"));
+
+        peer.write(gpu, pages, slot(3)).path(Path::Packed).submit().unwrap().wait().unwrap();
+        assert_eq!(flushes(), 8, "one comes before the gather");
 
         gpu.withdraw().unwrap();
-        assert_eq!(flushes(), 6);
+        assert_eq!(flushes(), 9);
     });
 }

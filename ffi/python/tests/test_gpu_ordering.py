@@ -277,6 +277,7 @@ def test_arrival_releases_a_stream(run, path):
 def test_arrival_releases_a_stream_on_a_flushed_gpu():
     with gpu_process(Pair, FANRAIL_FLUSH="on") as pair:
         pair.release_by_arrival("direct")
+        pair.release_by_arrival("packed")
         pair.flush_during_a_free()
 
 

@@ -2,6 +2,9 @@
 //!
 //! The worker fills the launch queue, cancels launches and reads their progress by itself. The
 //! thread checks the application's memory, publishes launches, starts kernels and times their waits.
+//!
+//! No kernel reads a launch before it is published, not even a kernel that is already running. So
+//! the thread flushes the NICs' writes first, for the launches that need that.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -36,9 +39,19 @@ const PROBE_SPIN: Nanos = 300 * MICROSECOND;
 const NAP_DIVISOR: Nanos = 16;
 const LONGEST_NAP: Nanos = 2 * MILLISECOND;
 
+/// Makes the writes that the NICs have completed visible to the GPU's kernels.
+pub type Flush = Box<dyn FnMut() -> Result<()> + Send>;
+
+/// A launch that has been filled, and not yet published.
+struct Filled {
+    launch: Launch,
+    /// The application's memory that it touches.
+    memories: Arc<[Arc<CallerMemory>]>,
+    needs_flush: bool,
+}
+
 enum Request {
-    /// A launch that has been filled, and the application's memory that it touches.
-    Publish(Launch, Arc<[Arc<CallerMemory>]>),
+    Publish(Filled),
     Expect,
     Measure,
     Stop,
@@ -85,7 +98,11 @@ pub struct LaunchThread {
 }
 
 impl LaunchThread {
-    pub(super) fn spawn(queue: LaunchQueue, launcher: Launcher) -> Result<(Self, JoinHandle<()>)> {
+    pub(super) fn spawn(
+        queue: LaunchQueue,
+        launcher: Launcher,
+        flush: Flush,
+    ) -> Result<(Self, JoinHandle<()>)> {
         let ((requests, inbox), shared) =
             (crossbeam_channel::unbounded(), Arc::<Shared>::default());
         let waker = LaunchWaker { requests, shared: shared.clone() };
@@ -94,7 +111,7 @@ impl LaunchThread {
                 (WaitEstimate::new(), Default::default());
             let mut it =
                 Loop { launcher, shared, estimate, waiting, is_lingering, spin_until, launched_at };
-            if let Err(error) = it.run(&inbox) {
+            if let Err(error) = it.run(&inbox, flush) {
                 let _ = it.shared.failure.set(error);
             }
         })?;
@@ -111,7 +128,8 @@ impl LaunchThread {
     }
 
     /// Queues the operations as one launch, unless there is no room. If some of `memories` turn out
-    /// to be gone, the launch finishes without copying, and their `last_check` fails.
+    /// to be gone, the launch finishes without copying, and their `last_check` fails. With
+    /// `needs_flush`, the launch waits for a flush that begins after this call.
     ///
     /// # Safety
     ///
@@ -123,10 +141,12 @@ impl LaunchThread {
         priority: Priority,
         ops: &[CopyOp<'_>],
         memories: Arc<[Arc<CallerMemory>]>,
+        needs_flush: bool,
     ) -> Result<Option<Launch>> {
         self.check()?;
         let Some(launch) = self.queue.fill(priority, ops)? else { return Ok(None) };
-        let _ = self.waker.requests.send(Request::Publish(launch, memories));
+        let _ =
+            self.waker.requests.send(Request::Publish(Filled { launch, memories, needs_flush }));
         self.waker.shared.expected_at.store(0, Release);
         Ok(Some(launch))
     }
@@ -188,14 +208,20 @@ struct Loop {
 }
 
 impl Loop {
-    fn run(&mut self, inbox: &Receiver<Request>) -> Result<()> {
+    fn run(&mut self, inbox: &Receiver<Request>, mut flush: Flush) -> Result<()> {
+        // Publishing a launch also publishes the earlier ones of its lane. So the launches that come
+        // after one that needs a flush wait here too.
+        let mut unflushed = Vec::new();
         loop {
             let first = inbox.try_recv().ok().or_else(|| self.pause(inbox));
             // Read before the requests, so that no kernel is let go before its launch is published.
             let expected_at = self.shared.expected_at.load(Acquire);
             for request in first.into_iter().chain(inbox.try_iter().take(inbox.len())) {
                 match request {
-                    Request::Publish(launch, memories) => self.publish(launch, &memories),
+                    Request::Publish(it) if it.needs_flush || !unflushed.is_empty() => {
+                        unflushed.push(it)
+                    }
+                    Request::Publish(it) => self.publish(it),
                     Request::Expect => {
                         self.shared.is_expect_sent.store(false, Relaxed);
                         self.spin_until = clock::now() + COPY_SPIN;
@@ -207,6 +233,10 @@ impl Loop {
                     Request::Stop => return Ok(()),
                 }
             }
+            if !unflushed.is_empty() {
+                self.launcher.call(|_| flush())?;
+                unflushed.drain(..).for_each(|it| self.publish(it));
+            }
             self.watch_kernel();
             let lingers = clock::now() < expected_at + LINGER && self.estimate.is_gpu_free();
             if std::mem::replace(&mut self.is_lingering, lingers) != lingers {
@@ -216,7 +246,7 @@ impl Loop {
         }
     }
 
-    fn publish(&mut self, launch: Launch, memories: &[Arc<CallerMemory>]) {
+    fn publish(&mut self, Filled { launch, memories, .. }: Filled) {
         // A kernel that touches unmapped memory would ruin the CUDA context.
         let is_lost = memories.iter().any(|memory| memory.check().is_err());
         // SAFETY: the slot is not filled again before the launch is published, and the caller of

@@ -170,8 +170,8 @@ impl Launcher {
         }
     }
 
-    /// Calls the driver in our context. After an error, no kernel is left running.
-    fn call(&mut self, call: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
+    /// Calls the driver in our context. After an error, no kernel is left running, and none starts.
+    pub fn call(&mut self, call: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)?;
         let result = self.module.context.enter().and_then(|_entered| {
             // If this fails too, the context runs nothing any more.

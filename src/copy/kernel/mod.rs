@@ -21,7 +21,7 @@ pub use self::independence::{check_independent, most_held_streams};
 pub use self::launch_plan::{LIST_BYTES_MAX, OPS_MAX};
 use self::launch_queue::LaunchQueue;
 pub use self::launch_queue::{Cancellation, Launch, sure_launches};
-pub use self::launch_thread::{LaunchThread, LaunchWaker};
+pub use self::launch_thread::{Flush, LaunchThread, LaunchWaker};
 use self::launcher::Launcher;
 use super::CopyOp;
 use crate::error::Result;
@@ -90,7 +90,7 @@ impl Kernels {
 
     /// Leaves all further calls of the driver to a new thread, which may run on the caller's CPUs.
     /// The thread ends after the `LaunchThread` has been dropped.
-    pub fn spawn(self) -> Result<(LaunchThread, std::thread::JoinHandle<()>)> {
-        LaunchThread::spawn(self.queue, self.launcher)
+    pub fn spawn(self, flush: Flush) -> Result<(LaunchThread, std::thread::JoinHandle<()>)> {
+        LaunchThread::spawn(self.queue, self.launcher, flush)
     }
 }

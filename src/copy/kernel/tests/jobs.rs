@@ -7,7 +7,7 @@ use std::thread::{scope, sleep};
 use fastrand::Rng;
 
 use super::*;
-use crate::copy::kernel::DEFAULT_BLOCKS;
+use crate::copy::kernel::{DEFAULT_BLOCKS, Flush};
 use crate::copy::random_ops::noise;
 use crate::copy::test_jobs::{FROM, TO, endings, job};
 use crate::copy::{Addresses, GpuJobs, GpuThreads, WorkerCopier};
@@ -89,14 +89,18 @@ impl Hog {
 pub struct Rig {
     pub copier: WorkerCopier,
     threads: Option<GpuThreads>,
-    from: Buffer,
-    to: Buffer,
+    pub from: Buffer,
+    pub to: Buffer,
 }
 
 impl Rig {
     pub fn new(to: Device, len: usize, blocks: u32) -> Self {
+        Self::with_flush(to, len, blocks, Box::new(|| panic!("no copy needs a flush")))
+    }
+
+    pub fn with_flush(to: Device, len: usize, blocks: u32, flush: Flush) -> Self {
         let (from, to) = (Buffer::new(GPU, len), Buffer::new(to, len));
-        let (jobs, threads) = GpuJobs::new(Kernels::new(0, blocks).unwrap()).unwrap();
+        let (jobs, threads) = GpuJobs::new(Kernels::new(0, blocks).unwrap(), flush).unwrap();
         let mut copier = WorkerCopier::new(Some(jobs));
         add(&mut copier, FROM, &from);
         add(&mut copier, TO, &to);
@@ -110,7 +114,7 @@ impl Rig {
     }
 
     /// Returns once the GPU has dealt with every earlier launch.
-    fn drain(&mut self) {
+    pub fn drain(&mut self) {
         let ids = (1 << 32..).zip(Priority::BY_CLASS);
         ids.for_each(|(id, priority)| self.copier.start(job(id, priority, 0, 0)));
         assert!(endings(&mut self.copier, 3).iter().all(|it| it.0 >= 1 << 32 && it.1.is_none()));
@@ -128,7 +132,8 @@ fn add(copier: &mut WorkerCopier, region: RegionId, buffer: &Buffer) {
     let span = *buffer.memory.span();
     let cpu = (span.device == Device::Host).then_some(span.address);
     let caller_memory = CallerMemory::new(span).unwrap();
-    copier.add_region(region, Addresses { cpu, gpu: Some(buffer.address()), caller_memory });
+    let gpu = Some(buffer.address());
+    copier.add_region(region, Addresses { cpu, gpu, caller_memory, needs_flush: false });
 }
 
 #[test]
@@ -303,7 +308,7 @@ fn a_fault_ends_a_workers_copies() {
         return run_in_child("", &[]);
     }
     let mut rig = Rig::new(GPU, 4096, DEFAULT_BLOCKS);
-    rig.copier.add_region(TO, Addresses { cpu: None, gpu: Some(4096), caller_memory: None });
+    rig.copier.add_region(TO, Addresses { gpu: Some(4096), ..Addresses::default() });
     for id in 0..2 {
         rig.copier.start(job(id, Normal, 0, 4096));
         let error = endings(&mut rig.copier, 1)[0].1;

@@ -2,6 +2,7 @@
 
 mod contention;
 mod copies;
+mod flushing;
 mod jobs;
 mod ordering;
 mod sharing;
@@ -82,7 +83,7 @@ fn run_in_child(word: &str, settings: &[(&str, &str)]) {
 }
 
 /// GPU memory, or pinned host memory.
-struct Buffer {
+pub struct Buffer {
     pinned: Option<Pinned>,
     memory: Allocation,
 }
