@@ -71,6 +71,9 @@ MUTATIONS = {
         "control/exports.rs", "session.send(&ControlMessage::Closed(worker, closed));", ""
     ),
     "reuse-a-fenced-number": Mutation("io/retired_numbers.rs", "state.numbers.insert(number);", ""),
+    "judge-by-an-old-try": Mutation(
+        "data/health.rs", "submission.submitted_at <= link.tried_at", "submission.submitted_at > 0"
+    ),
     "count-rings-as-regions": Mutation("control/session/imports.rs", "most + 4 * WORKERS", "most"),
 }
 
@@ -100,7 +103,7 @@ def simulate() -> str | None:
     if "test result" not in run.stdout:
         sys.exit(f"the code did not build:\n{run.stderr}")
     # A run that only misses a case of its coverage has found no fault.
-    seed = re.search(r"seed \d+ failed|scenarios::\w+ \.\.\. FAILED", run.stdout)
+    seed = re.search(r"seed \d+ failed|(scenarios|outages)::\w+ \.\.\. FAILED", run.stdout)
     complaint = re.search(r"panicked at .*\n(.*)", run.stdout)
     return f"{seed[0]}: {complaint[1][:100]}" if seed and complaint else None
 

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::DataPlane;
 use super::op_table::OpOwner;
 use super::rotation::Phase;
 use super::route::{Health, Route};
+use super::{DataPlane, TICK};
 use crate::error::err;
 use crate::limits::RAILS;
 use crate::os::clock::{MICROSECOND, MILLISECOND, NEVER, Nanos, SECOND, backoff};
@@ -18,8 +18,8 @@ use crate::types::{Direction, Path};
 const FIRST_RETRY: Nanos = 250 * MICROSECOND;
 const SLOWEST_RETRY: Nanos = SECOND;
 
-/// When each of a link's routes has failed this many probes, every other pair of NICs gets a try.
-const PROBES_PER_PAIRING: u32 = 12;
+/// A link's try ends after the NIC timeout, or when each of its routes has failed this many probes.
+const PROBES_PER_TRY: u32 = 12;
 
 /// A rail that fails again within this time is left unused for a while, and for longer after each
 /// failure.
@@ -110,11 +110,18 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
         else {
             return NEVER;
         };
+        if probes == 0 {
+            self.links[link].tried_at = now;
+        }
+        // Probes of sick peers must leave room for the transfers of healthy ones. A full queue says
+        // nothing about this route, so the probe only waits.
         let op_table = &self.op_tables[route.rail];
+        if op_table.room() <= if route.in_flight == 0 { 0 } else { op_table.depth() / 4 } {
+            self.schedule_health_check(now);
+            return now + TICK;
+        }
         let mut wait = backoff(FIRST_RETRY, probes, SLOWEST_RETRY);
         if let Some(remote) = &self.links[link].endpoints.rails[route.remote_rail]
-            // Probes of sick peers must leave room for the transfers of healthy ones.
-            && op_table.room() > if route.in_flight == 0 { 0 } else { op_table.depth() / 4 }
             && self.rail_is_open[route.rail]
         {
             let swallowed = route.in_flight as u32;
@@ -278,40 +285,43 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
         }
     }
 
+    /// While none of a link's routes is up, it makes one *try* after another, each with new routes. A
+    /// transfer fails as `NicDown` only at the end of a try that began after its submission.
     fn check_link(&mut self, index: usize, now: Nanos) {
         let Some(link) = self.links.get_mut(index) else { return };
         let mut routes = link.routes.iter().map(|&route| &self.routes[route]);
         let view = &self.peers[&link.peer];
-        if !link.is_open()
-            || view.failure.is_some()
-            || routes.clone().any(|it| it.health == Health::Up)
-        {
+        if view.failure.is_some() || routes.clone().any(|it| it.health == Health::Up) {
             link.down_since = NEVER;
             return;
         }
+        if !link.is_open() {
+            return;
+        }
         link.down_since = link.down_since.min(now);
-        let is_hopeless = |it: &Route| match it.health {
-            Health::Down { probes, .. } => probes >= PROBES_PER_PAIRING || it.in_flight > 1,
-            Health::Up => false,
-        };
+        let is_hopeless = |it: &Route| matches!(it.health, Health::Down { probes, .. } if probes >= PROBES_PER_TRY);
+        let ends_at = link.tried_at.max(link.down_since) + self.tuning.nic_timeout;
+        if now < ends_at && !routes.all(is_hopeless) {
+            return;
+        }
         let has_other_pairs = self.op_tables.len().min(link.endpoints.rails.len()) > 1;
-        // Searches alternate with the usual pairs. New routes are probed promptly, so the link comes
-        // back soon after its NICs do.
-        let changes_pairs = has_other_pairs && routes.all(is_hopeless);
+        let mut waiting = link.users.live(&self.transfers);
+        waiting.retain(|&it| self.transfers[it].submission.plan.path() != Path::Local);
+        // A link has no routes if the NIC would not resolve the peer's endpoints, which may pass.
+        let tries_again = has_other_pairs || link.routes.is_empty() || !waiting.is_empty();
         // This is later than the peer timeout, so that a dead peer is not mistaken for dead NICs.
         if now >= link.down_since + self.tuning.peer_timeout + self.tuning.nic_timeout {
+            // The NICs may have recovered since the try began, so later transfers get another.
+            waiting.retain(|&it| self.transfers[it].submission.submitted_at <= link.tried_at);
             let name = view.name.clone();
             let failure = self.reach(index).broken.join("; ");
             let error = err!(NicDown, "{name} answers, but no NIC reaches it: {failure}");
-            let mut remote = self.links[index].users.live(&self.transfers);
-            remote.retain(|&it| self.transfers[it].submission.plan.path() != Path::Local);
-            self.fail_all(remote, &error, now);
+            self.fail_all(waiting, &error, now);
         }
-        // A link has no routes if the NIC would not resolve the peer's endpoints, which may pass.
-        if let Some(link) =
-            self.links.get_mut(index).filter(|it| changes_pairs || it.routes.is_empty())
-        {
-            link.is_searching ^= changes_pairs;
+        // Searches alternate with the usual pairs. New routes are probed promptly, so the link comes
+        // back soon after its NICs do.
+        if let Some(link) = self.links.get_mut(index).filter(|_| tries_again) {
+            link.is_searching ^= has_other_pairs && !link.routes.is_empty();
             self.build_routes(index, now);
         }
     }

@@ -69,8 +69,11 @@ pub struct Link {
     /// None of those pairs worked, so the link has a route for every pair, to probe them all.
     pub is_searching: bool,
     pub users: Users,
-    /// Since when the link has been open with no route up.
+    /// Since when no route has been up. New endpoints do not reset it, because a peer whose NICs are
+    /// dead may rotate again and again.
     pub down_since: Nanos,
+    /// When the present routes began their try: when the last of them was first probed.
+    pub tried_at: Nanos,
     /// For each local rail, how often it has failed lately, and when last.
     pub rail_failures: Vec<(u32, Nanos)>,
     pub outages: LinkOutages,
@@ -187,6 +190,7 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
                 is_searching: false,
                 users: Users::default(),
                 down_since: NEVER,
+                tried_at: 0,
                 rail_failures: vec![(0, 0); self.op_tables.len()],
                 outages: LinkOutages::default(),
                 queues: Default::default(),
@@ -242,7 +246,6 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
         // The old destinations are released last, so that the NIC keeps its address handles for the
         // peer's NICs.
         old.into_iter().for_each(|(rail, dest)| self.transport.release(rail, dest));
-        self.links[index].down_since = NEVER;
         self.touch(index);
     }
 
@@ -271,6 +274,7 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
             self.resolve_pairs(index, usize::MAX);
         }
         let link = &mut self.links[index];
+        link.tried_at = now;
         let (ours, theirs) = (self.op_tables.len(), link.endpoints.rails.len());
         for pair in 0..if link.is_searching { ours * theirs } else { ours.max(theirs) } {
             let remote_rail = if link.is_searching { pair / ours } else { pair + link.shift };

@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::route::Health;
+use super::transfer::Parent;
 use super::{ActiveTransfer, DataPlane};
 use crate::metrics::{NicMetrics, Traffic, Wait, WorkerMetrics};
 use crate::os::clock::Nanos;
@@ -94,8 +95,10 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
 
     /// The caller's transfer: this one, or the one whose chunk it carries.
     fn parent(&self, index: usize) -> usize {
-        let parent = self.transfers[index].carried.as_ref().and_then(|carried| carried.parent);
-        parent.and_then(|id| self.by_id.get(&id)).copied().unwrap_or(index)
+        match self.transfers[index].carried.as_ref().map(|carried| carried.parent) {
+            Some(Parent::OurWrite(id)) => self.by_id.get(&id).copied().unwrap_or(index),
+            _ => index,
+        }
     }
 
     fn wait_of(&self, index: usize) -> Wait {

@@ -211,13 +211,20 @@ impl ActiveTransfer {
     }
 }
 
+/// The transfer that a chunk belongs to.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Parent {
+    OurWrite(TransferId),
+    /// By the peer's id for it.
+    PeersRead(u64),
+}
+
 /// What a transfer holds if it carries a chunk from our slot to a slot of the peer.
 pub struct Carried {
     pub slot: Slot,
     pub loan: LoanId,
     pub path: Path,
-    /// The transfer whose chunk it is, unless that is a peer's read.
-    pub parent: Option<TransferId>,
+    pub parent: Parent,
     /// The lender must be told when the slot is full.
     pub lacks_immediates: bool,
     /// One of its writes has failed, and may still land.

@@ -86,7 +86,7 @@ impl World {
             let delay = [0, 0, MILLISECOND, 100 * MILLISECOND][self.rng.usize(..4)];
             let stage =
                 Stage::Waiting(now + if wishes.is_prompt { 0 } else { self.rng.u64(..=delay) });
-            self.planned_transfers.push(PlannedTransfer {
+            self.planned_transfers.push_back(PlannedTransfer {
                 initiator,
                 handover: self.handovers.len(),
                 pages: share.to_vec(),
@@ -179,7 +179,7 @@ impl World {
 
     /// Prefers an engine that has transfers under way, since those are what a release can meet.
     fn release_own_pool(&mut self, pick: usize) {
-        let busy = self.planned_transfers.last().map(|planned| planned.initiator.0);
+        let busy = self.planned_transfers.back().map(|planned| planned.initiator.0);
         let machine = busy.unwrap_or(pick / 2 % MACHINES);
         let Some(Host { pools, .. }) = &self.hosts[machine] else { return };
         let worker = pick % pools.len();

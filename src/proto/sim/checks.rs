@@ -5,7 +5,7 @@ use super::net::MACHINES;
 use super::workload::{PlannedTransfer, Running, Stage};
 use super::world::{Host, OPEN, OWN, Profile, TICKETED, World};
 use crate::error::{ErrorKind, Result};
-use crate::os::clock::{MILLISECOND, NEVER, Nanos, SECOND};
+use crate::os::clock::{MILLISECOND, Nanos, SECOND};
 use crate::proto::Tuning;
 use crate::types::{Direction, PeerId, WorkerId};
 
@@ -24,9 +24,9 @@ impl World {
     pub fn check(&mut self) {
         // The others stay listed meanwhile, since a submission may close a region that they use.
         for _ in 0..self.planned_transfers.len() {
-            let mut planned = self.planned_transfers.remove(0);
+            let mut planned = self.planned_transfers.pop_front().unwrap();
             if self.advance(&mut planned) {
-                self.planned_transfers.push(planned);
+                self.planned_transfers.push_back(planned);
             }
         }
         let mut handovers = std::mem::take(&mut self.open_handovers);
@@ -84,23 +84,28 @@ impl World {
         transfer: Option<(usize, Nanos)>,
         due_at: Nanos,
     ) {
-        let (peer, submitted_at) = transfer.unzip();
         let (now, Tuning { grace, peer_timeout, .. }) = (self.now(), self.tuning);
+        if now <= due_at {
+            return;
+        }
+        let (peer, submitted_at) = transfer.unzip();
         let registering = self.net.borrow().registering_until;
-        let theirs = peer.filter(|&peer| registering[peer] > 0).map_or(0, |peer| {
-            // The peer may fall silent after it has said so.
-            registering[peer].max(self.hosts[peer].as_ref().map_or(0, |it| it.thawed_at))
-                + peer_timeout
-        });
+        let thawed_at = |peer: usize| {
+            self.dead_thawed_at[peer].max(self.hosts[peer].as_ref().map_or(0, |it| it.thawed_at))
+        };
+        // The peer may fall silent after it has said so.
+        let theirs = peer
+            .filter(|&peer| registering[peer] > 0)
+            .map_or(0, |peer| registering[peer].max(thawed_at(peer)) + peer_timeout);
         // An owner that has said that it is stopping a copy is waited for until it is lost.
         let promised_at = self.net.borrow().ledger.promised_at.get(&engine.0).copied();
         let stopping =
             peer.zip(promised_at.filter(|&at| Some(at) >= submitted_at)).map_or(0, |(peer, at)| {
-                let at = at.max(self.hosts[peer].as_ref().map_or(0, |it| it.thawed_at));
+                let at = at.max(thawed_at(peer));
                 at + if self.net.borrow().ledger.is_control_sound { 0 } else { peer_timeout }
             });
         let theirs = theirs.max(stopping);
-        if let Some(host) = self.host(engine).filter(|_| due_at != NEVER) {
+        if let Some(host) = self.host(engine) {
             let since = due_at.max(host.thawed_at).max(registering[engine.0]).max(theirs);
             assert!(now <= since + grace + SLACK, "{what} is overdue");
         }
@@ -217,10 +222,10 @@ impl World {
             let is_bystander =
                 must_succeed && matches!(self.profile, Profile::OneBadPeer | Profile::ManyBadPeers);
             // A ring that sick peers hold is free after a fence, which may wait for a registration.
-            let registering = self.net.borrow().registering_until;
-            let fenced_at = registering[owner].max(registering[planned.initiator.0]);
-            let since = running.submitted_at.max(if running.is_direct { 0 } else { fenced_at });
             if is_bystander {
+                let registering = self.net.borrow().registering_until;
+                let fenced_at = registering[owner].max(registering[planned.initiator.0]);
+                let since = running.submitted_at.max(if running.is_direct { 0 } else { fenced_at });
                 assert!(
                     self.now() <= since + ISOLATION_BOUND,
                     "a transfer between healthy engines waits for a sick one"

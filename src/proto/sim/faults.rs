@@ -109,7 +109,9 @@ impl World {
     }
 
     fn kill(&mut self, machine: usize, until: Nanos) {
-        if self.hosts[machine].take().is_some() {
+        if let Some(host) = self.hosts[machine].take() {
+            let thawed_at = host.thawed_at.min(self.now());
+            self.dead_thawed_at[machine] = self.dead_thawed_at[machine].max(thawed_at);
             self.net.borrow_mut().frozen_until[machine] = 0;
             self.repairs.push((until, Repair::Boot(machine)));
         }

@@ -1,7 +1,8 @@
 //! Runs several engines' real state machines on a seeded, hostile network, with a virtual clock.
 //!
 //! [`run`] drives one seed. [`actions`] and [`faults`] make things happen, and [`checks`],
-//! [`ledger`] and [`metrics`] hold the engines to the promises. [`scenarios`] checks trips and fairness.
+//! [`ledger`] and [`metrics`] hold the engines to the promises. [`scenarios`] checks trips and fairness,
+//! and [`outages`] checks NICs that fail and recover.
 //!
 //! `FANRAIL_TEST_SEEDS` sets the seeds: `5000`, `1000..2000`, or `=42` for one.
 
@@ -16,6 +17,7 @@ mod ledger;
 mod metrics;
 mod net;
 mod node;
+mod outages;
 mod rails;
 mod run;
 mod scenarios;

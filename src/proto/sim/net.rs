@@ -54,6 +54,8 @@ pub struct Conditions {
     /// A flight takes the latency, and up to the jitter more.
     pub latency: Nanos,
     pub jitter: Nanos,
+    /// As when a switch's MTU is too small: every operation fails, except for probes.
+    pub drops_payloads: bool,
     /// Chances in a thousand.
     pub busy: u32,
     pub op_loss: u32,
@@ -288,6 +290,9 @@ impl Net {
             link = if self.rng.u8(..4) == 0 { Link::Silent } else { Link::Failing };
         }
         let at = self.after_flight();
+        if self.conditions.drops_payloads && op.local.is_some() {
+            return self.schedule(at, Event::Complete(op, Some(NO_ANSWER)));
+        }
         if link == Link::Up {
             return self.schedule(at, Event::Arrive(op));
         }

@@ -223,8 +223,11 @@ impl Node {
         self.wake[thread] = self.wake[thread].min(net.now + net.rng.u64(1..most));
     }
 
-    pub fn wake_at(&self, thread: usize) -> Nanos {
-        self.wake[thread].max(if thread == self.stalled.0 { self.stalled.1 } else { 0 })
+    /// When a thread next runs, followed by its machine and its number.
+    pub fn next_run(&self, thread: usize) -> (Nanos, usize, usize) {
+        let stalled_until = if thread == self.stalled.0 { self.stalled.1 } else { 0 };
+        let frozen_until = self.net.borrow().frozen_until[self.machine];
+        (self.wake[thread].max(stalled_until).max(frozen_until), self.machine, thread)
     }
 
     pub fn send_to_worker(&mut self, worker: WorkerId, event: ToWorker) {

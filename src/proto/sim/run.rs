@@ -53,6 +53,7 @@ impl World {
             profile,
             tuning,
             hosts,
+            dead_thawed_at: [0; ALL_MACHINES],
             handovers,
             open_handovers,
             planned_transfers,
@@ -110,11 +111,14 @@ impl World {
             self.hosts[MACHINES..].fill_with(|| None);
             self.pass(self.tuning.peer_timeout);
         }
-        // A link stays closed until the fence that it has asked for is done.
-        let registered_at = self.net.borrow().registering_until.into_iter().max().unwrap_or(0);
-        self.pass(registered_at.saturating_sub(self.now()));
-        // Long enough for a session that only one side remembers to be found out.
-        self.pass(self.tuning.peer_timeout / 2);
+        // A link stays closed until the fence that it has asked for is done, and one worker's rotation
+        // can make its peers rotate too. The last wait is long enough for a session that only one side
+        // remembers to be found out.
+        let settling = self.tuning.peer_timeout / 2;
+        self.pass(settling);
+        self.pass_until("the rotations", 4 * longest_fence, |world| {
+            world.net.borrow().registering_until.iter().all(|at| world.now() >= at + settling)
+        });
 
         self.is_calm = true;
         self.connect_all();
@@ -210,16 +214,12 @@ impl World {
     /// Runs whatever is due next, and checks the promises after each step.
     pub fn pass(&mut self, time: Nanos) {
         let end = self.now() + time;
+        let (mut first, mut action_at) = (self.first_thread(), self.next_action_at());
         loop {
             let mut net = self.net.borrow_mut();
-            let threads = self.hosts.iter().flatten().flat_map(|Host { node, .. }| {
-                let thaw = net.frozen_until[node.machine];
-                (0..node.wake.len())
-                    .map(move |thread| (node.wake_at(thread).max(thaw), node.machine, thread))
-            });
-            let (thread_at, machine, thread) = threads.min().unwrap_or((NEVER, 0, 0));
+            let (thread_at, machine, thread) = first;
             let event_at = net.next_event_at().unwrap_or(NEVER);
-            let next = thread_at.min(event_at).min(self.next_action_at());
+            let next = thread_at.min(event_at).min(action_at);
             net.now = net.now.max(next.min(end));
             if next > end {
                 return;
@@ -232,6 +232,7 @@ impl World {
                     woken.and_then(|it| Some((self.hosts[it.0].as_mut()?, it.1)))
                 {
                     host.node.wake_soon(thread);
+                    first = first.min(host.node.next_run(thread));
                 }
                 continue;
             }
@@ -247,6 +248,17 @@ impl World {
             self.answer_redials(machine);
             self.repair();
             self.check();
+            (first, action_at) = (self.first_thread(), self.next_action_at());
         }
+    }
+
+    fn first_thread(&self) -> (Nanos, usize, usize) {
+        let mut first = (NEVER, 0, 0);
+        for Host { node, .. } in self.hosts.iter().flatten() {
+            for thread in 0..node.wake.len() {
+                first = first.min(node.next_run(thread));
+            }
+        }
+        first
     }
 }

@@ -70,7 +70,7 @@ impl World {
         self.pass_until("the handovers", 10 * SECOND, Self::is_quiet);
     }
 
-    fn count(&self, what: &str) -> u64 {
+    pub fn count(&self, what: &str) -> u64 {
         self.net.borrow().ledger.totals.get(what)
     }
 }

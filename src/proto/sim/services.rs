@@ -1,16 +1,15 @@
 //! What services do beside transfers: requests, leases, dialling again and draining. Also the set
-//! pieces for those, and for the search for a broken NIC.
+//! pieces for those.
 
 use std::net::SocketAddr;
 
 use super::checks::ending;
-use super::net::{Link, MACHINES};
+use super::net::MACHINES;
 use super::node::{answer, text};
 use super::scenarios::{INITIATOR, OWNER, WIDE, worlds, write};
 use super::workload::{Ticket, Wishes};
-use super::world::{Host, Profile, Request, World};
+use super::world::{Host, Request, World};
 use crate::error::{ErrorKind, err};
-use crate::metrics::Blame;
 use crate::os::clock::{MILLISECOND, NEVER, SECOND};
 use crate::proto::events::{Dial, Listener, ToControl};
 use crate::proto::wire::Key;
@@ -223,63 +222,5 @@ fn removing_a_successor_stops_the_dialling_of_its_name() {
         world.boot(OWNER);
         world.pass(3 * world.tuning.peer_timeout);
         assert_eq!(world.state_of(INITIATOR, OWNER), None);
-    }
-}
-
-#[test]
-fn a_failure_of_any_length_leaves_an_incident() {
-    for (step, mut world) in (1..).zip(worlds(MILLISECOND / 10, WIDE)) {
-        world.profile = Profile::OneBadNic;
-        let work = |world: &mut World| {
-            world.start_from(INITIATOR, write(Path::Direct, 40));
-            world.finish();
-        };
-        work(&mut world);
-        world.net.borrow_mut().data_links[OWNER][0] = Link::Failing;
-        let until = world.now() + step * world.tuning.nic_timeout / 8;
-        while world.now() < until {
-            work(&mut world);
-        }
-        world.net.borrow_mut().data_links[OWNER][0] = Link::Up;
-        for _ in 0..10 {
-            work(&mut world);
-            world.pass(world.tuning.nic_timeout);
-        }
-        let now = world.now();
-        let incidents =
-            world.hosts[INITIATOR].as_ref().unwrap().node.control.snapshot(now).incidents;
-        let failovers: u64 =
-            world.audit(INITIATOR).unwrap().nics.iter().map(|it| it.failovers).sum();
-        let logged = incidents["Failover"] + incidents["PeerNicDown"];
-        assert!(failovers > 0 && logged > 0, "step {step}: {failovers} failovers, {incidents:?}");
-    }
-}
-
-#[test]
-fn both_ends_blame_the_broken_nic_and_clear_it_when_it_is_back() {
-    for (seed, mut world) in worlds(MILLISECOND / 10, WIDE).enumerate() {
-        world.profile = Profile::OneBadNic;
-        let (broken, healthy) = [(OWNER, INITIATOR), (INITIATOR, OWNER)][seed / 2 % 2];
-        let mut blames = |link| {
-            world.net.borrow_mut().links[broken][0] = link;
-            for _ in 0..30 {
-                world.start_from(INITIATOR, write(Path::Direct, 40));
-                world.finish();
-                world.pass(world.tuning.nic_timeout / 2);
-            }
-            [broken, healthy].map(|machine| {
-                let sum = world.audit(machine).unwrap();
-                let mut blames: Vec<_> = sum.outages.iter().map(|it| it.blame).collect();
-                blames.dedup();
-                (blames, sum.nics.iter().filter(|nic| nic.is_down).count())
-            })
-        };
-        let fault = [Link::Failing, Link::Silent][seed / 4 % 2];
-        assert_eq!(
-            blames(fault),
-            [(vec![Blame::Nic], 1), (vec![Blame::PeerNic], 0)],
-            "seed {seed}"
-        );
-        assert_eq!(blames(Link::Up), [(vec![], 0), (vec![], 0)], "{seed}");
     }
 }

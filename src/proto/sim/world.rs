@@ -1,6 +1,6 @@
 //! The state of one seed. The files beside this one add the steps that act on it and check it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::net::{ALL_MACHINES, Conditions, Shared};
 use super::node::Node;
@@ -58,6 +58,7 @@ impl Profile {
             frame_bytes,
             registration,
             jitter: 20 * MICROSECOND + u64::from(sometimes(true, 2000)) * MICROSECOND,
+            drops_payloads: false,
             busy: sometimes(true, 300),
             op_loss: sometimes(matches!(profile, Self::Chaos | Self::DataFaults), 60),
             frame_loss: sometimes(profile == Self::Chaos, 200),
@@ -122,9 +123,11 @@ pub struct World {
     pub profile: Profile,
     pub tuning: Tuning,
     pub hosts: [Option<Host>; ALL_MACHINES],
+    /// The same as [`Host::thawed_at`], for the engines that have died on each machine.
+    pub dead_thawed_at: [Nanos; ALL_MACHINES],
     pub handovers: Vec<Handover>,
     pub open_handovers: Vec<usize>,
-    pub planned_transfers: Vec<PlannedTransfer>,
+    pub planned_transfers: VecDeque<PlannedTransfer>,
     /// Withdrawals and removals: on which engine, since when.
     pub revocations: Vec<((usize, u64), Nanos, Outcome<()>)>,
     pub connects: Vec<Outcome<PeerId>>,

@@ -32,6 +32,7 @@ use self::send::Outbound;
 use super::DataPlane;
 use super::ring::{Remote, Ring, Slot};
 use super::route::CLASSES;
+use super::transfer::Parent;
 use crate::metrics::Wait;
 use crate::os::clock::{MILLISECOND, NEVER, Nanos};
 use crate::proto::events::{FromWorker, NewRing};
@@ -76,10 +77,8 @@ pub struct LinkChunks {
     borrowers: [Borrower; 2],
     /// When we sent a `Recall` that has not been answered. Until then the link gets no slot.
     recalled_at: Option<Nanos>,
-    /// Failures of a route under its chunks, in a row, with no chunk carried between.
-    route_failures: u8,
-    /// A chunk of the peer's read has failed too often, which the answer to its next one will say.
-    has_failed_fetch: bool,
+    /// For each transfer, how often a route has failed under its chunks since the link last carried one.
+    route_failures: FxHashMap<Parent, u8>,
     is_touched: bool,
     gpu_wait: Nanos,
     asked_at: Nanos,

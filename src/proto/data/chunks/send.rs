@@ -15,7 +15,7 @@ use crate::os::outcome;
 use crate::proto::data::op_table::Piece;
 use crate::proto::data::post::piece_bytes;
 use crate::proto::data::ring::{Role, Slot};
-use crate::proto::data::transfer::Carried;
+use crate::proto::data::transfer::{Carried, Parent};
 use crate::proto::data::{ActiveTransfer, DataPlane};
 use crate::proto::io::{Copier, CopyId, DataTransport, Source, Step};
 use crate::proto::path_choice::PathPlan;
@@ -28,6 +28,10 @@ use crate::types::{Direction, Path, Priority, RingKind, TransferId};
 
 /// A carrier's id is its chunk's plus this. The callers' transfers have lower ids.
 const CARRIERS: u64 = 1 << 63;
+
+/// The count of route failures for a transfer that has had too many. If the transfer is a peer's read,
+/// the answer to its next chunk says so.
+const GIVEN_UP: u8 = u8::MAX;
 
 pub enum Stage {
     /// The copy has the slot.
@@ -43,6 +47,7 @@ pub struct Outbound {
     pub id: u64,
     pub priority: Priority,
     path: Path,
+    parent: Parent,
     /// When its transfer was submitted, and when it was cut.
     age: Nanos,
     pub cut_at: Nanos,
@@ -106,6 +111,7 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
             id,
             priority: chunk.priority,
             path: chunk.path,
+            parent: Parent::OurWrite(self.transfers[portion.transfer].submission.id),
             age: self.transfers[portion.transfer].submission.submitted_at,
             cut_at: now,
             ours,
@@ -132,7 +138,9 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
         let fetches = &mut chunks.lanes[priority.class()].fetches;
         let is_bad =
             self.chunks.rings[ring as usize].is_none() || serving + fetches.len() >= 4 * RING_SLOTS;
-        if is_bad || std::mem::take(&mut chunks.has_failed_fetch) {
+        if is_bad
+            || chunks.route_failures.get(&Parent::PeersRead(chunk.transfer)) == Some(&GIVEN_UP)
+        {
             let cause = if is_bad { Cause::Refused } else { Cause::NicDown };
             return self.tell(self.remote(link), ChunkMessage::Return(loan.id, Some(cause)));
         }
@@ -154,7 +162,7 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
         let Fetch { loan, chunk, came_at, .. } =
             self.links[link].chunks.lanes[priority.class()].fetches.pop_front()?;
         let (id, path, remote) = (self.chunks.next_id(), chunk.path, self.remote(link));
-        let ring = self.chunks.ring_of(&slot);
+        let (parent, ring) = (Parent::PeersRead(chunk.transfer), self.chunks.ring_of(&slot));
         let (to, slot_bytes) =
             ((ring.memory.payloads.0, ring.payload_at(&slot)), ring.memory.slot_bytes);
         let steps = self.plan_peers_copy(
@@ -179,6 +187,7 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
                     id,
                     priority,
                     path,
+                    parent,
                     age: came_at,
                     cut_at: now,
                     ours: kind,
@@ -358,14 +367,14 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
         let mut carrier = ActiveTransfer::new(submission, link);
         let has_immediates = loan.takes_immediates && self.capabilities.has_immediates;
         carrier.set_pieces(pieces, has_immediates.then_some(Subject::Loan(loan.id.0 as u32)));
-        let (parent, path) =
-            (chunk.portion.map(|portion| &self.transfers[portion.transfer]), chunk.path);
-        carrier.route_failures = self.links[link].chunks.route_failures;
+        let (parent, path) = (chunk.parent, chunk.path);
+        carrier.route_failures =
+            self.links[link].chunks.route_failures.get(&parent).map_or(0, |&it| it);
         carrier.carried = Some(Box::new(Carried {
             slot,
             loan: loan.id,
             path,
-            parent: parent.map(|parent| parent.submission.id),
+            parent,
             lacks_immediates: !has_immediates,
             is_dirty: false,
         }));
@@ -391,12 +400,16 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
             }
         };
         message.into_iter().for_each(|message| self.tell(self.remote(link), message));
-        let chunks = &mut self.links[link].chunks;
-        chunks.route_failures =
-            if result.is_ok() { 0 } else { chunks.route_failures.max(route_failures) };
-        chunks.has_failed_fetch |= carried.parent.is_none()
-            && carried.is_dirty
-            && error.is_some_and(|it| it.kind() == ErrorKind::NicDown);
+        let failures = &mut self.links[link].chunks.route_failures;
+        // The entries of transfers that have ended are dropped here too.
+        if result.is_ok() || failures.len() > 4 * RING_SLOTS {
+            failures.clear();
+        } else if carried.is_dirty && error.is_some_and(|it| it.kind() == ErrorKind::NicDown) {
+            failures.insert(carried.parent, GIVEN_UP);
+        } else if route_failures > 0 {
+            let count = failures.entry(carried.parent).or_default();
+            *count = route_failures.max(*count);
+        }
         let Some(at) = self.find_outbound(link, id.0 - CARRIERS) else { return };
         let outbound = &mut self.links[link].chunks.outbound;
         outbound[at].stage = Stage::Sent;
