@@ -42,6 +42,13 @@ def setting(name: str, value: object) -> str:
     raise TypeError(f"setting {name!r} cannot be of type {type(value).__name__}")
 
 
+def inspect_class(kind: type) -> tuple[int, object]:
+    """The size of its objects, and its table of DLPack's C functions if it has one."""
+    # This is `type`'s own descriptor, which no metaclass can override.
+    size = vars(type)["__basicsize__"].__get__(kind)
+    return size, getattr(kind, "__dlpack_c_exchange_api__", None)
+
+
 def export_integers(array: Any, name: str) -> tuple[object, object]:
     """Like `export`, but refuses raw bytes, whose integers could be of any width."""
     exported = export(array)
@@ -63,7 +70,7 @@ def _has_byte_elements(view: memoryview) -> bool:
 
 
 def export(array: Any) -> tuple[object, object]:
-    """Returns a description of the array's memory, and the array. Together they keep it in place.
+    """Returns a description of the array's memory, and the array.
 
     The description is a memoryview, a DLPack capsule, or the fields of an array interface.
     """

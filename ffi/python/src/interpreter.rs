@@ -7,6 +7,7 @@
 use std::hint::black_box;
 use std::mem::{self, ManuallyDrop};
 use std::ops::Deref;
+use std::ptr;
 
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
@@ -15,9 +16,12 @@ use pyo3::types::{PyString, PyTuple, PyType};
 use pyo3::{BoundObject, IntoPyObject};
 
 type Call = unsafe extern "C-unwind" fn(*mut PyObject, *mut PyObject) -> *mut PyObject;
+type CallWith = unsafe extern "C-unwind" fn(*mut PyObject, ...) -> *mut PyObject;
 type DecRef = unsafe extern "C-unwind" fn(*mut PyObject);
 
-fn parking_at_exit<R>(run: impl FnOnce() -> R) -> R {
+/// `run` must reach Python through a "C-unwind" function.
+#[inline]
+pub fn parking_at_exit<R>(run: impl FnOnce() -> R) -> R {
     struct Park;
     impl Drop for Park {
         fn drop(&mut self) {
@@ -32,6 +36,74 @@ fn parking_at_exit<R>(run: impl FnOnce() -> R) -> R {
     result
 }
 
+/// `PyOnceLock::get_or_init`, which `intern!` uses too, releases the GIL while it holds its lock. So
+/// a child that is forked meanwhile would wait for ever. Here, threads that race each make the value.
+#[inline]
+fn get_or_make<'a, T>(
+    cell: &'a PyOnceLock<T>,
+    py: Python<'_>,
+    make: impl Fn() -> PyResult<T>,
+) -> PyResult<&'a T> {
+    loop {
+        if let Some(value) = cell.get(py) {
+            return Ok(value);
+        }
+        _ = cell.set(py, make()?);
+    }
+}
+
+/// Calls `PyObject_CallFunctionObjArgs` or `PyObject_CallMethodObjArgs` with two objects. With the
+/// stable ABI of 3.10, PyO3's own calls would make a tuple or a bound method each time.
+///
+/// # Safety
+///
+/// `function` is one of those two.
+#[inline]
+unsafe fn call_with<'py>(
+    function: *const (),
+    first: &Bound<'py, PyAny>,
+    second: &Bound<'py, PyAny>,
+) -> PyResult<ForeignRef<'py>> {
+    // SAFETY: the prototype as in `PyFunction::call`. Both objects are alive, and a null ends the
+    // arguments. The result is a new reference, or null with an exception.
+    unsafe {
+        let (call, end): (CallWith, *mut PyObject) =
+            (mem::transmute::<*const (), CallWith>(black_box(function)), ptr::null_mut());
+        let result = parking_at_exit(|| call(first.as_ptr(), second.as_ptr(), end));
+        Bound::from_owned_ptr_or_err(first.py(), result).map(ForeignRef::from)
+    }
+}
+
+/// Calls the caller's function with one argument.
+#[inline]
+pub fn call_one<'py>(
+    function: &Bound<'py, PyAny>,
+    argument: &Bound<'py, PyAny>,
+) -> PyResult<ForeignRef<'py>> {
+    // SAFETY: it is one of the two.
+    unsafe { call_with(ffi::PyObject_CallFunctionObjArgs as *const (), function, argument) }
+}
+
+/// A method of the caller's objects that takes no arguments.
+pub struct Method {
+    name: &'static str,
+    interned: PyOnceLock<Py<PyString>>,
+}
+
+impl Method {
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, interned: PyOnceLock::new() }
+    }
+
+    #[inline]
+    pub fn call<'py>(&self, object: &Bound<'py, PyAny>) -> PyResult<ForeignRef<'py>> {
+        let py = object.py();
+        let name = get_or_make(&self.interned, py, || Ok(PyString::intern(py, self.name).into()))?;
+        // SAFETY: it is one of the two.
+        unsafe { call_with(ffi::PyObject_CallMethodObjArgs as *const (), object, name.bind(py)) }
+    }
+}
+
 /// A function or class in the Python half of the package.
 pub struct PyFunction {
     module: &'static str,
@@ -44,15 +116,8 @@ impl PyFunction {
         Self { module, name, found: PyOnceLock::new() }
     }
 
-    /// `PyOnceLock::get_or_init` releases the GIL while it holds its lock, so a child that is forked
-    /// meanwhile would wait for ever. Here, threads that race each look the function up.
     fn function(&self, py: Python<'_>) -> PyResult<&Py<PyAny>> {
-        loop {
-            if let Some(function) = self.found.get(py) {
-                return Ok(function);
-            }
-            _ = self.found.set(py, py.import(self.module)?.getattr(self.name)?.unbind());
-        }
+        get_or_make(&self.found, py, || Ok(py.import(self.module)?.getattr(self.name)?.unbind()))
     }
 
     pub fn call<'py>(
@@ -96,14 +161,8 @@ impl<const FIELDS: usize> Record<FIELDS> {
         values: [&Bound<'py, PyAny>; FIELDS],
     ) -> PyResult<Bound<'py, PyAny>> {
         let class = self.class.function(py)?.bind(py).cast::<PyType>()?;
-        let names = loop {
-            match self.names.get(py) {
-                Some(names) => break names,
-                None => {
-                    _ = self.names.set(py, self.fields.map(|it| PyString::intern(py, it).into()))
-                }
-            }
-        };
+        let intern = || Ok(self.fields.map(|it| PyString::intern(py, it).into()));
+        let names = get_or_make(&self.names, py, intern)?;
         // SAFETY: the GIL is held, and the class derives from `object` alone. These calls are what
         // `object.__new__` and the dataclass's own `__init__` make.
         unsafe {
@@ -138,6 +197,7 @@ impl<'py> Deref for ForeignRef<'py> {
 }
 
 impl Drop for ForeignRef<'_> {
+    #[inline]
     fn drop(&mut self) {
         // SAFETY: the prototype as in `PyFunction::call`. The GIL is held, and the reference is ours.
         unsafe {

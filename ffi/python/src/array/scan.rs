@@ -4,15 +4,16 @@
 //! `map`, cache misses take two thirds of the time. So these passes prefetch.
 
 use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
+use std::mem::{self, MaybeUninit};
 use std::slice;
 
 use fanrail::bindings::prefetch;
+use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyCapsule, PyList, PyString, PyType};
-use pyo3::{ffi, intern};
+use pyo3::types::{PyBool, PyBytes, PyCapsule, PyInt, PyList, PyType};
 
 use super::dlpack::{COMPLEX, Tensor};
+use crate::interpreter::{ForeignRef, Method, PyFunction, call_one, parking_at_exit};
 
 /// How many items ahead a native object is prefetched. Its Python object comes twice as early.
 const AHEAD: usize = 8;
@@ -24,9 +25,12 @@ const WORDS: usize = 2;
 const TENSOR_LINES: u64 = 4;
 const STORAGE_LINES: u64 = 2;
 
-const END: *mut ffi::PyObject = std::ptr::null_mut();
+static IS_CONJ: Method = Method::new("is_conj");
+static IS_NEG: Method = Method::new("is_neg");
+static STORAGE: Method = Method::new("untyped_storage");
 
-type Describe = unsafe extern "C" fn(*mut ffi::PyObject, *mut Tensor) -> c_int;
+/// For a subclass, it may run Python code.
+type Describe = unsafe extern "C-unwind" fn(*mut ffi::PyObject, *mut Tensor) -> c_int;
 
 /// `DLPackExchangeAPI`, as far as we use it. Only `major` is sure to be there in another version.
 #[repr(C)]
@@ -47,29 +51,18 @@ struct Class {
 
 impl Class {
     fn of(class: &Bound<'_, PyType>) -> PyResult<Self> {
-        // This is `type`'s own descriptor, which no metaclass can override.
-        let members = class.py().get_type::<PyType>().getattr("__dict__")?;
-        let size = members.get_item("__basicsize__")?.call_method1("__get__", (class,))?;
+        static INSPECT: PyFunction = PyFunction::new("fanrail._convert", "inspect_class");
+        let (size, capsule): (usize, Option<Bound<'_, PyAny>>) =
+            INSPECT.call(class.py(), (class,))?.extract()?;
         let needed = size_of::<ffi::PyObject>() + size_of::<[u64; WORDS]>();
-        let describe = class.getattr_opt("__dlpack_c_exchange_api__")?.and_then(|capsule| {
+        let describe = capsule.and_then(|capsule| {
             let name = Some(c"dlpack_exchange_api");
             let api = capsule.cast::<PyCapsule>().ok()?.pointer_checked(name).ok()?;
             // SAFETY: a capsule of this name points to that table, which lasts as the process does.
             unsafe { (api.cast::<u32>().read() == 1).then(|| api.cast::<ExchangeApi>().read()) }?
                 .describe
         });
-        Ok(Self { has_words: size.extract::<usize>()? >= needed, describe })
-    }
-}
-
-/// Calls a method that takes no arguments. With the stable ABI of 3.10, `call_method0` would make
-/// a bound method each time.
-fn call<'py>(item: &Bound<'py, PyAny>, name: &Bound<'py, PyString>) -> PyResult<Bound<'py, PyAny>> {
-    // SAFETY: both are alive, and a null ends the arguments. The result is a new reference, or null
-    // with an exception.
-    unsafe {
-        let result = ffi::PyObject_CallMethodObjArgs(item.as_ptr(), name.as_ptr(), END);
-        Bound::from_owned_ptr_or_err(item.py(), result)
+        Ok(Self { has_words: size >= needed, describe })
     }
 }
 
@@ -136,7 +129,7 @@ impl<'a, 'py> Scan<'a, 'py> {
         // SAFETY: the function is that of the item's type. On success it has filled the tensor,
         // whose lists have `ndim` entries and last until Python runs again.
         let is_complex = unsafe {
-            if describe(item.as_ptr(), tensor.as_mut_ptr()) != 0 {
+            if parking_at_exit(|| describe(item.as_ptr(), tensor.as_mut_ptr())) != 0 {
                 drop(PyErr::take(py));
                 return Ok(false);
             }
@@ -153,11 +146,11 @@ impl<'a, 'py> Scan<'a, 'py> {
             it.code == COMPLEX
         };
         // DLPack leaves out a view's flags.
-        let is_set = |flag| call(&item, flag)?.is_truthy();
-        if is_set(intern!(py, "is_neg"))? || is_complex && is_set(intern!(py, "is_conj"))? {
+        let is_set = |flag: &Method| flag.call(&item).map(|it| !it.is(&*PyBool::new(py, false)));
+        if is_set(&IS_NEG)? || is_complex && is_set(&IS_CONJ)? {
             return Ok(false);
         }
-        words.push(call(&item, intern!(py, "untyped_storage"))?.as_ptr() as u64);
+        words.push(STORAGE.call(&item)?.as_ptr() as u64);
         Ok(true)
     }
 }
@@ -170,6 +163,16 @@ pub struct TensorLayouts {
     storages: Py<PyList>,
 }
 
+impl Drop for TensorLayouts {
+    /// Freeing a storage may let go of the GIL.
+    fn drop(&mut self) {
+        Python::attach(|py| {
+            let storages = mem::replace(&mut self.storages, PyList::empty(py).unbind());
+            drop(ForeignRef::from(storages.into_bound(py).into_any()));
+        });
+    }
+}
+
 #[pymethods]
 impl TensorLayouts {
     #[new]
@@ -178,7 +181,7 @@ impl TensorLayouts {
             (tensors.py(), Scan::new(tensors, TENSOR_LINES), Vec::new());
         let storages = PyList::empty(py);
         for (at, tensor) in tensors.iter().enumerate() {
-            storages.append(tensor.call_method0(intern!(py, "untyped_storage"))?)?;
+            storages.append(&*STORAGE.call(&tensor)?)?;
             if !scan.describe(at, &mut words)? {
                 return Ok(Self { words: None, storages: storages.unbind() });
             }
@@ -217,13 +220,8 @@ pub fn scan_numbers<'py>(
     PyBytes::new_with(py, items.len() * size_of::<u64>(), |bytes| {
         for (at, room) in bytes.chunks_exact_mut(size_of::<u64>()).enumerate() {
             let (item, _) = scan.take(at)?;
-            // SAFETY: the argument is alive, and a null follows it. The result is a new reference,
-            // or null with an exception. With the stable ABI of 3.10, `call1` would make a tuple.
-            let number = unsafe {
-                let it = ffi::PyObject_CallFunctionObjArgs(function.as_ptr(), item.as_ptr(), END);
-                Bound::from_owned_ptr_or_err(py, it)?
-            };
-            room.copy_from_slice(&number.extract::<u64>()?.to_ne_bytes());
+            let number = call_one(function, &item)?;
+            room.copy_from_slice(&number.cast::<PyInt>()?.extract::<u64>()?.to_ne_bytes());
         }
         Ok(())
     })

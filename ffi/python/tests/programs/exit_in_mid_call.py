@@ -8,6 +8,7 @@ import threading
 import time
 
 import fanrail
+from fanrail import _fanrail
 
 address, leaving = sys.argv[1:]
 engine = fanrail.Engine()
@@ -30,6 +31,14 @@ class SlowToFree(bytearray):
         sleep(0.002)
 
 
+class SlowTensor:
+    """Enough of a tensor for the scans of `fanrail.weights`."""
+
+    def untyped_storage(self):
+        time.sleep(0.001)
+        return SlowToFree()
+
+
 async def await_a_write():
     await peer.write(local, remote, layout)
 
@@ -50,6 +59,8 @@ for call in (
     lambda: engine.register(SlowToFree(1 << 16)).close(),
     lambda: engine.alloc("host", 1 << 20),
     lambda: fanrail.Indices([Slow()]),
+    lambda: _fanrail.scan_numbers(Slow.__index__, [Slow()]),
+    lambda: _fanrail.TensorLayouts([SlowTensor()]),
     lambda: fanrail.Engine(nics=1),
 ):
     started = threading.Event()
