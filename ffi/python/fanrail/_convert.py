@@ -13,6 +13,7 @@ from typing import Any
 
 from fanrail import _values
 from fanrail._errors import InvalidArgumentError
+from fanrail._keep import keep
 
 _DLPACK_CUDA = 2
 _FIELD_NAME = re.compile(r":[^:]*:")
@@ -67,6 +68,11 @@ def _has_byte_elements(view: memoryview) -> bool:
     is_typed = isinstance(exporter, array_module.array | ctypes.Array) or hasattr(exporter, "dtype")
     is_text = isinstance(exporter, bytes) or view.format.endswith("c")
     return is_typed and not is_text and memoryview(exporter).itemsize == 1
+
+
+def export_kept(array: Any) -> tuple[object, ...]:
+    """Like `export`, for memory that is still used after the caller has got control back."""
+    return *export(array), keep(array)
 
 
 def export(array: Any) -> tuple[object, object]:

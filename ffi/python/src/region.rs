@@ -40,7 +40,7 @@ impl Memory {
             None if memory.is_instance_of::<PyInt>() || owner.is_some() => {
                 return Err(wrong_type("give an array alone, or a raw address with its size"));
             }
-            None => Some(Array::new(memory)?),
+            None => Some(Array::kept(memory)?),
         };
         let (address, size, read_only, owner) = match &array {
             Some(Array { shape, owner }) => (

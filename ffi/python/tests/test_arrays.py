@@ -154,6 +154,24 @@ def test_a_registered_buffer_cannot_be_resized(loop_engine):
     memory.extend(bytes(1 << 20))
 
 
+@pytest.mark.parametrize("is_published", [False, True], ids=["registered", "published"])
+def test_the_memory_under_an_array_cannot_be_freed(loop_engine, is_published):
+    def use(array):
+        if not is_published:
+            return loop_engine.register(array)
+        publisher = Publisher(loop_engine, "kept")
+        publisher.publish(1, {"w": array})
+        return publisher
+
+    whole, mapping = np.zeros(64), mmap.mmap(-1, 64)
+    with use(whole[8:]), pytest.raises(ValueError, match="cannot resize"):
+        whole.resize(1 << 20, refcheck=False)
+    with use(np.ndarray(64, np.uint8, mapping)[8:]), pytest.raises(BufferError):
+        mapping.close()
+    whole.resize(1 << 20, refcheck=False)
+    mapping.close()
+
+
 def test_a_raw_address_keeps_its_owner(loop_engine):
     memory = pattern(100, seed=1)
     alive = weakref.ref(memory)

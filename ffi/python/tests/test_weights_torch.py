@@ -115,15 +115,6 @@ def test_the_native_comparison_sees_a_change_in_any_tensor_of_a_long_list(last):
         assert not layouts.surely_match([*others, changed])
 
 
-def test_memory_that_was_freed_while_published_is_never_read(publisher, loop_engine, myself):
-    # Short rows are copied by the publisher's CPU, which would crash on unmapped memory.
-    tensor = torch.ones(4096, 4096)
-    publisher.publish(1, {"w": tensor})
-    tensor.untyped_storage().resize_(0)
-    with pytest.raises(StaleRegionError, match="withdrawn, or changed"):
-        pull(loop_engine, myself, "m", shards={"w": Shard(1, 0, 64)})
-
-
 def test_tied_tensors_are_each_watched(publisher, loop_engine, myself):
     embedding = torch.ones(4)
     head = embedding.data  # It has a version counter of its own.

@@ -11,7 +11,8 @@ from typing import Any
 
 from fanrail._errors import StaleRegionError
 from fanrail._fanrail import Engine, Region
-from fanrail.weights import _tensors, _threads
+from fanrail._keep import keep
+from fanrail.weights import _resizes, _tensors, _threads
 from fanrail.weights._manifest import Library
 
 #: A region costs about as much to register, look up and close as this much does to copy.
@@ -39,6 +40,7 @@ class _Span:
     device: str
     #: The tensors that are read or written where they are, by number.
     members: list[int]
+    #: What keeps the memory allocated.
     owners: list[Any]
     #: Whether its registration may outlast a version. A NIC keeps the pages that it registered,
     #: and nothing tells us if the caller's host memory gets other pages.
@@ -110,6 +112,13 @@ class Memory:
             for number, owner in zip(span.members, span.owners, strict=True)
             if owner is not tensors[number]
         ]
+        for span in spans:
+            span.owners += [keep(tensors[it]) for it in span.members]
+        #: Whether one of the storages has been resized. These regions are then of no more use.
+        self.is_resized = False
+        #: Called before that happens.
+        self.on_resize: Callable[[Memory], None] = lambda _: None
+        self._identities = set(map(_resizes.identity, self.storages))
         self.copies: dict[int, Any] = {}
 
         groups: dict[tuple[Library, str], list[int]] = collections.defaultdict(list)
@@ -122,6 +131,8 @@ class Memory:
         for (library, where), numbers in groups.items():
             self._add_buffer(library, where, {it: tensors[it] for it in numbers})
         self.devices = {it.device for it in spans} | set(map(_tensors.device_of, tensors))
+        if self.storages:
+            _resizes.listen(self)
 
     def _add_buffer(self, library: Library, device: str, tensors: dict[int, Any]) -> None:
         size = 0
@@ -140,8 +151,24 @@ class Memory:
     def sizes(self) -> list[int]:
         return [it.size for it in self._spans]
 
+    def before_resize(self, storage: int) -> None:
+        """Takes the caller's memory from the NICs, and lets it be freed. Any thread may call it."""
+        if storage in self._identities:
+            self.is_resized = True
+            self.on_resize(self)
+            spans = [it for it in self._spans if it.members]
+            _threads.each(Region.close, filter(None, [it.region for it in spans]))
+            for span in spans:
+                span.owners = []
+            self._identities = set()
+
+    def check(self) -> None:
+        if self.is_resized:
+            raise StaleRegionError("the storage of one of our tensors was freed or resized in use")
+
     def register(self) -> list[Region]:
         """Registers what is not registered, and what the GPU's driver says has been remapped."""
+        self.check()
         for span in self._spans:
             if span.region is not None and span.device != "host":
                 try:
@@ -165,6 +192,7 @@ class Memory:
         spans = [it for it in self._spans if it.region is None]
         threads = 1 + max(len(spans) // _FEW_REGIONS, sum(it.size for it in spans) // _THREAD_BYTES)
         _threads.each(register, spans, threads=min(threads, 16))
+        self.check()  # A resize meanwhile may have missed the new regions.
         return [it.region for it in self._spans if it.region is not None]
 
     def publish(self) -> list[str]:

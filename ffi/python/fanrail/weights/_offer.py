@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import secrets
 import threading
@@ -74,6 +75,7 @@ class Offer:
         status_name, status = f"{self.prefix}/{secrets.token_hex(8)}", bytearray(BLOCKS + blocks)
         with self.lock:
             self._open = opened = _Open(version, memory, status)
+            memory.on_resize = functools.partial(_withdraw_before_resize, weakref.ref(self))
             try:
                 if self._index is None or self._index[0] != index_name:
                     self._close_index()
@@ -140,6 +142,9 @@ class Offer:
                 _log.log(level, "withdrawing version %r of %r: %s", name, self._model, why)
                 self.withdraw()
 
+    def is_serving(self, memory: Memory) -> bool:
+        return self._open is not None and self._open.memory is memory
+
     def withdraw(self) -> None:
         with self.lock:
             if (opened := self._open) is not None:
@@ -167,6 +172,13 @@ def _mark_complete(status: bytearray, watch: Watch | None) -> None:
 def _withdraw_before_step(reference: weakref.ref[Offer]) -> None:
     if (offer := reference()) is not None:
         offer.retract(logging.INFO, "an optimizer is about to change its tensors")
+
+
+def _withdraw_before_resize(reference: weakref.ref[Offer], memory: Memory) -> None:
+    if (offer := reference()) is not None:
+        with offer.lock:
+            if offer.is_serving(memory):
+                offer.retract(logging.INFO, "a tensor's storage is about to be freed or resized")
 
 
 def _answer_until_withdrawn(reference: weakref.ref[Offer], requests: Queue) -> None:

@@ -44,7 +44,10 @@ class _Layout:
         self.memory = Memory(engine, tensors, copied=copied, read_only=True)
         self.index = _parts.index_of(catalog, list(slots.values()), self.memory)
         self.exposure = Exposure(state, list(slots.values()), self.memory)
-        self.matches = state.matcher()
+        self._matches = state.matcher()
+
+    def matches(self, state: StateDict) -> bool:
+        return not self.memory.is_resized and self._matches(state)
 
     def fill(self, state: StateDict) -> None:
         memory = self.memory

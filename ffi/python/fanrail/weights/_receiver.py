@@ -162,13 +162,16 @@ class Receiver:
                 # Other sources may have the rest between them, though none has a whole block.
                 failure, status = failure or fetch.error, None
                 routes = self._plan_again(pull, cells, failure, fetch.error is not None)
+            memory.check()
             landing.finish()
             self._have = pull.choice.version
             if self._will_serve:
                 self._offer.complete(landing.watch())
-        except BaseException:
+        except BaseException as error:
             self._offer.withdraw()
             memory.release()
+            if isinstance(error, Exception):
+                memory.check()  # A resize closes our regions, and that error would blame a source.
             raise
         if not self._will_serve:
             memory.release()

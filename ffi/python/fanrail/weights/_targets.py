@@ -119,7 +119,7 @@ class Targets:
             state = StateDict(self.tensors() if into is None else into)
         else:
             state = self._state_of(into)
-        if not self._matches(state):
+        if not self._matches(state) or self.memory.is_resized:
             return False
         self._state = state
         return True
@@ -214,7 +214,12 @@ class Targets:
         _tensors.note_change(list(map(self._state.counted.__getitem__, positions)))
 
     def finish(self) -> None:
+        assert self._state is not None and self._matches is not None
         if self.memory.copies:
+            if not self._matches(self._state):
+                # PyTorch would crash in copying to a tensor that was freed during the pull.
+                for name, tensor in zip(self.names, self._state.plain, strict=True):
+                    _values.check(tensor, repr(name), will_resolve=True)
             # On a thread, so that Ctrl-C cannot leave half of them copied.
             _threads.each(self._commit, [self._state])
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import operator
+import os
 import sys
 import time
 import weakref
@@ -20,6 +21,7 @@ _FRESH_LOOKS = 10
 
 _counter = operator.attrgetter("_version")
 _watches: weakref.WeakSet[Watch] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_watches.clear)
 
 
 class Watch:

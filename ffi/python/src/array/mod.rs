@@ -85,6 +85,12 @@ impl<'py> Array<'py> {
         Self::from_export(EXPORT.call(object.py(), (object,))?.into())
     }
 
+    /// For registering: even a resize of the array then leaves its host memory allocated.
+    pub fn kept(object: &Bound<'py, PyAny>) -> Result<Self> {
+        static EXPORT: PyFunction = PyFunction::new("fanrail._convert", "export_kept");
+        Self::from_export(EXPORT.call(object.py(), (object,))?.into())
+    }
+
     /// Refuses raw bytes. `name` says in that error which argument it is.
     pub fn of_integers(object: &Bound<'py, PyAny>, name: &str) -> Result<Self> {
         static EXPORT: PyFunction = PyFunction::new("fanrail._convert", "export_integers");
