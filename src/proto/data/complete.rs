@@ -130,6 +130,7 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
             {
                 self.failing.remove(&(failure.review_at, index));
                 (failure.grace_ends, failure.review_at) = (answer_by, answer_by);
+                failure.is_grace_over = false;
                 self.failing.insert((answer_by, index));
             }
             if route.epoch > link.fence_requested {

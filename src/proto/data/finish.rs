@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::transfer::Failure;
 use super::{ActiveTransfer, DataPlane};
 use crate::error::{Error, ErrorKind, Result, err};
-use crate::os::clock::Nanos;
+use crate::os::clock::{MILLISECOND, Nanos};
 use crate::os::outcome::Promise;
 use crate::proto::events::{FromWorker, MetricsRow, Scope};
 use crate::proto::incidents::Incident;
@@ -13,6 +13,9 @@ use crate::proto::io::{Copier, DataTransport};
 use crate::proto::path_choice::PathPlan;
 use crate::proto::submission::Submission;
 use crate::types::{Direction, Path, PeerId, RegionId, Report};
+
+/// A timer that is late by less than this is no sign of a stall.
+const LEAST_STALL: Nanos = 10 * MILLISECOND;
 
 /// Something to do once a set of transfers has ended.
 pub struct Drain {
@@ -32,7 +35,7 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
         let Some(transfer) = self.transfers.get_mut(index) else { return };
         if transfer.failure.is_none() {
             let (grace_ends, review_at) = (now + self.tuning.grace, now + self.tuning.grace / 2);
-            transfer.failure = Some(Failure { error, grace_ends, review_at });
+            transfer.failure = Some(Failure { error, grace_ends, is_grace_over: false, review_at });
             self.deadlines.remove(&(transfer.submission.deadline, index));
             self.failing.insert((review_at, index));
         }
@@ -53,8 +56,7 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
         let can_end = match &transfer.failure {
             None => transfer.undelivered_bytes == 0,
             Some(failure) => {
-                is_fenced
-                    || (now >= failure.grace_ends && transfer.needs_fence > link.fence_delayed)
+                is_fenced || (failure.is_grace_over && transfer.needs_fence > link.fence_delayed)
             }
         };
         if transfer.in_flight > 0 || transfer.portions > 0 || !can_end {
@@ -168,23 +170,33 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
             );
             self.fail(index, error, now);
         }
-        while let Some((_, index)) = self.failing.first().copied().filter(|first| first.0 <= now) {
+        while let Some(&(review_at, index)) = self.failing.first().filter(|first| first.0 <= now) {
             self.failing.pop_first();
-            if self.transfers[index].in_flight > 0 {
-                // Only a fence takes back a posted operation.
-                self.fence(self.transfers[index].submission.peer, self.epoch, now);
-            }
-            match self.transfers.get_mut(index).and_then(|it| it.failure.as_mut()) {
-                Some(failure) if now < failure.grace_ends => {
-                    failure.review_at = failure.grace_ends;
-                    self.failing.insert((failure.review_at, index));
-                }
-                Some(_) => {
-                    self.halt_transfer(index, now);
-                    self.try_finish(index, now);
-                }
-                None => {}
-            }
+            self.review_failure(index, now - review_at, now);
+        }
+    }
+
+    fn review_failure(&mut self, index: usize, lateness: Nanos, now: Nanos) {
+        let (peer, grace) = (self.transfers[index].submission.peer, self.tuning.grace);
+        if self.transfers[index].in_flight > 0 {
+            // Only a fence takes back a posted operation.
+            self.fence(peer, self.epoch, now);
+        }
+        let Some(failure) = self.transfers.get_mut(index).and_then(|it| it.failure.as_mut()) else {
+            return;
+        };
+        // If this worker has stood still, the peer's answer may be waiting unread. Giving up now
+        // would end the transfer while the peer can still write its pages.
+        if lateness > LEAST_STALL.max(grace / 8) && self.peers[&peer].failure.is_none() {
+            failure.grace_ends = failure.grace_ends.max(now + grace / 2);
+        }
+        failure.is_grace_over = now >= failure.grace_ends;
+        if failure.is_grace_over {
+            self.halt_transfer(index, now);
+            self.try_finish(index, now);
+        } else {
+            failure.review_at = failure.grace_ends;
+            self.failing.insert((failure.review_at, index));
         }
     }
 

@@ -236,6 +236,8 @@ pub struct Failure {
     /// Until this time the transfer waits for its operations, and for the peer to fence any late
     /// write.
     pub grace_ends: Nanos,
+    /// Set at the check at that time. The clock alone does not tell, since a stall extends the grace.
+    pub is_grace_over: bool,
     /// When to check the transfer again: at half of the grace period, then when that ends.
     /// Operations that are still in flight are discarded at the first check, which leaves the peer
     /// time to fence them.

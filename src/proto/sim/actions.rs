@@ -126,7 +126,7 @@ impl World {
         }
     }
 
-    fn cancel(&mut self, pick: usize) {
+    pub fn cancel(&mut self, pick: usize) {
         let (now, count) = (self.now(), self.planned_transfers.len().max(1));
         let Some(PlannedTransfer { initiator, handover, stage: Stage::Running(running), .. }) =
             self.planned_transfers.get_mut(pick % count)

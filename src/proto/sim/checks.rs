@@ -1,7 +1,7 @@
 //! Follows each transfer and ticket to its end, and holds it to the promises.
 
 use super::ledger::{PAGE_BYTES, PAGES, Right};
-use super::net::MACHINES;
+use super::net::{LONGEST_DELAY, MACHINES};
 use super::workload::{PlannedTransfer, Running, Stage};
 use super::world::{Host, OPEN, OWN, Profile, TICKETED, World};
 use crate::error::{ErrorKind, Result};
@@ -93,16 +93,19 @@ impl World {
         let thawed_at = |peer: usize| {
             self.dead_thawed_at[peer].max(self.hosts[peer].as_ref().map_or(0, |it| it.thawed_at))
         };
+        // A peer's silence is counted only while this engine runs, and a late frame interrupts it.
+        let delay = if self.profile == Profile::Chaos { LONGEST_DELAY } else { 0 };
+        let lost_at = |silent_at: Nanos| silent_at.max(thawed_at(engine.0)) + delay + peer_timeout;
         // The peer may fall silent after it has said so.
         let theirs = peer
             .filter(|&peer| registering[peer] > 0)
-            .map_or(0, |peer| registering[peer].max(thawed_at(peer)) + peer_timeout);
+            .map_or(0, |peer| lost_at(registering[peer].max(thawed_at(peer))));
         // An owner that has said that it is stopping a copy is waited for until it is lost.
         let promised_at = self.net.borrow().ledger.promised_at.get(&engine.0).copied();
         let stopping =
             peer.zip(promised_at.filter(|&at| Some(at) >= submitted_at)).map_or(0, |(peer, at)| {
                 let at = at.max(thawed_at(peer));
-                at + if self.net.borrow().ledger.is_control_sound { 0 } else { peer_timeout }
+                if self.net.borrow().ledger.is_control_sound { at } else { lost_at(at) }
             });
         let theirs = theirs.max(stopping);
         if let Some(host) = self.host(engine) {

@@ -20,6 +20,9 @@ pub const MACHINES: usize = 3;
 pub const ALL_MACHINES: usize = MACHINES + 20;
 pub const NICS: usize = 4;
 
+/// Where frames get lost, some also come up to this much too late.
+pub const LONGEST_DELAY: Nanos = 500 * MILLISECOND;
+
 pub const GONE: Fault = Fault { errno: libc::ENOTCONN, provider_errno: 9 };
 const BAD_KEY: Fault = Fault { errno: libc::EINVAL, provider_errno: 7 };
 pub const NO_ANSWER: Fault = Fault { errno: libc::ECONNABORTED, provider_errno: 13 };
@@ -278,7 +281,7 @@ impl Net {
         }
         let loss = self.conditions.frame_loss;
         for _ in 0..usize::from(!self.chance(loss)) + usize::from(self.chance(loss)) {
-            let delay = if self.chance(loss) { self.rng.u64(..500 * MILLISECOND) } else { 0 };
+            let delay = if self.chance(loss) { self.rng.u64(..LONGEST_DELAY) } else { 0 };
             let at = self.after_flight() + delay;
             self.schedule(at, Event::Frame(to, frame.to_vec()));
         }

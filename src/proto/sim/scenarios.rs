@@ -174,6 +174,34 @@ fn a_stall_below_the_peer_timeout_fails_nothing() {
     assert!(voided > 0, "no stall met a loan");
 }
 
+#[test]
+fn a_writer_that_stands_still_after_cancelling_still_waits_for_the_owner() {
+    for mut world in worlds(MILLISECOND, WIDE) {
+        let grace = world.tuning.grace;
+        // The owner's copy has begun, and its worker loses its core before the copy can be stopped.
+        world.start(write(Path::Local, 120));
+        while world.count("Normal copy") == 0 {
+            world.pass(5 * MICROSECOND);
+        }
+        let stall = |world: &mut World, machine: usize, time: Nanos| {
+            let (until, host) = (world.now() + time, world.hosts[machine].as_mut().unwrap());
+            (host.thawed_at, host.node.stalled) = (until, (1, until));
+        };
+        stall(&mut world, OWNER, 3 * grace / 2);
+        world.cancel(0);
+        world.pass(MILLISECOND);
+        stall(&mut world, INITIATOR, 5 * grace / 4);
+        // The owner's answer is not among the first events that the worker reads.
+        let writer = &mut world.hosts[INITIATOR].as_mut().unwrap().node;
+        (0..10).for_each(|_| writer.send_to_worker(0, ToWorker::ExpectTransfer));
+        world.pass(4 * grace / 3);
+        assert!(!world.planned_transfers.is_empty(), "the write ended before its copy");
+        world.pass(grace);
+        (0..world.open_handovers.len()).for_each(|handover| world.revoke(handover));
+        world.finish();
+    }
+}
+
 /// Any message, about the loans that exist and the regions that the owner has.
 fn any_message(world: &mut World) -> ChunkMessage {
     let (net, rng) = (world.net.borrow(), &mut world.rng);

@@ -258,7 +258,7 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
         let Some(failure) = transfer.failure.as_ref().filter(|_| transfer.portions > 0) else {
             return;
         };
-        let (link, is_late) = (transfer.link, now >= failure.grace_ends);
+        let (link, is_late) = (transfer.link, failure.is_grace_over);
         // The transfer, and so its link, must outlive this call.
         transfer.portions += 1;
         self.halt_reads(index, now);
