@@ -138,7 +138,13 @@ class Programs:
 
     def raw_arrival(self, gap_us: int) -> Figures:
         rounds = "100" if gap_us else "1000"
-        command = [found(self.rawwrite), "arrival", "efa-direct", "4096", str(gap_us), rounds]
+        return self._raw_latency("arrival", "4096", str(gap_us), rounds)
+
+    def raw_scatter(self, placement: str) -> Figures:
+        return self._raw_latency("scatter", "63", str(256 << 10), placement)
+
+    def _raw_latency(self, name: str, *arguments: str) -> Figures:
+        command = [found(self.rawwrite), name, "efa-direct", *arguments]
         wire = {"SOFT_EFA_GBPS": str(self.gbps), "SOFT_EFA_LATENCY_US": str(LATENCY_US)}
         text = self._output(command, self._emulated() | self._library_path() | wire)
         if not (match := re.search(r"arrival +(\d+)", text)):

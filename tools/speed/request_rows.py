@@ -81,13 +81,16 @@ def messages(run: Programs, sample: Sampler) -> Lines:
 
 def scatter(run: Programs, sample: Sampler) -> Lines:
     for how, who in ("isolated", "the last two, on cores of their own"), ("crowded", "all of them"):
-        got = sample.median(f"scatter-{how}", partial(run.scenario, f"scatter-{how}"))
-        ours, wire = got["scatter_us"], got["wire_us"]
+        name, raw = f"scatter-{how}", f"raw-{how}"
+        got = sample.medians(
+            {name: partial(run.scenario, name), raw: partial(run.raw_scatter, how)}
+        )
+        ours, wire = got[name]["scatter_us"], got[name]["wire_us"]
         yield Line(
             f"256 KiB to each of 63 peers, 4 x {run.gbps:g} Gbps, timing {who}",
             "1.3 times the wire's time, plus 50 µs",
             f"{ours:,.0f} µs ({ours / wire:.2f} times)",
-            f"{wire:,.0f} µs",
+            f"the wire {wire:,.0f} µs, a raw loop {got[raw]['us']:,.0f} µs",
             ours <= 1.3 * wire + 50,
         )
 

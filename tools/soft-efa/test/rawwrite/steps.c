@@ -33,14 +33,18 @@ struct fi_cq_err_entry write_once(struct rail *rail)
 	return wait_any(rail);
 }
 
-/* Returns when the first rail's queue has an entry, without polling it meanwhile. */
-void sleep_on_queue(void)
+/* Returns when one of the first rails' queues has an entry, without polling them meanwhile. */
+void sleep_on_queues(unsigned rail_count)
 {
-	struct pollfd channel = {.events = POLLIN};
+	struct pollfd channels[MAX_RAILS];
 
-	TRY(fi_control(&first->cq->fid, FI_GETWAIT, &channel.fd));
-	if (!fi_trywait(first->fabric, &(struct fid *){&first->cq->fid}, 1))
-		REQUIRE(poll(&channel, 1, 10000) == 1);
+	for (unsigned r = 0; r < rail_count; r++) {
+		channels[r] = (struct pollfd){.events = POLLIN};
+		TRY(fi_control(&rails[r].cq->fid, FI_GETWAIT, &channels[r].fd));
+		if (fi_trywait(rails[r].fabric, &(struct fid *){&rails[r].cq->fid}, 1))
+			return;
+	}
+	REQUIRE(poll(channels, rail_count, 10000) > 0);
 }
 
 /* Gets the efa fabric's handshake out of the way. */

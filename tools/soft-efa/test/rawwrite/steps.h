@@ -14,7 +14,7 @@ bool holds(struct rail *, unsigned page, size_t length, unsigned salt);
 void post_recv(struct rail *, size_t length);
 void post_send(struct rail *, size_t length);
 struct fi_cq_err_entry write_once(struct rail *);
-void sleep_on_queue(void);
+void sleep_on_queues(unsigned rail_count);
 void open_and_warm(unsigned count);
 void expect_error(struct fi_cq_err_entry entry, int vendor_error, const char *cause);
 void move_messages(struct rail *);

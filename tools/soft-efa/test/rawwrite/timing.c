@@ -149,7 +149,7 @@ void check_interrupts(void)
 			TRY(post_write(first, 0, 64, FI_REMOTE_CQ_DATA, round));
 		}
 		do
-			sleep_on_queue();
+			sleep_on_queues(1);
 		while (!try_wait(first, &entry, 0));
 		prompt += now_ns() - board->posted[0] < PROMPT_NS;
 	}
