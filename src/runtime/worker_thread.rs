@@ -130,7 +130,9 @@ fn run(
             data_plane.discard_arrivals(now);
         }
         let mut progressed = false;
-        for request in std::iter::from_fn(|| inbox.take()).take(ADMIT_BUDGET) {
+        // Only the requests that are already there. Following a caller that keeps submitting would
+        // leave the NICs idle until it paused.
+        for request in std::iter::from_fn(|| inbox.take()).take(inbox.len().min(ADMIT_BUDGET)) {
             progressed = true;
             match request {
                 WorkerRequest::ToWorker(event) => data_plane.handle(event, now),

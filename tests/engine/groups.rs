@@ -1,7 +1,7 @@
 //! Scattering to several peers, and the barrier after it.
 
 use fanrail::ErrorKind::*;
-use fanrail::Group;
+use fanrail::{Counter, Device, Group, Layout};
 
 use fanrail::limits::BARRIERS;
 
@@ -109,4 +109,28 @@ fn barriers_that_a_peer_has_yet_to_reach_are_limited(setup: &Setup) {
         found("there is room", || group.barrier(PATIENCE).ok()).wait().remove(0).unwrap();
     });
     assert!(owner.answer::<bool>());
+}
+
+on!(small_writes_to_several_peers_take_different_nics: efa_direct);
+fn small_writes_to_several_peers_take_different_nics(setup: &Setup) {
+    const BYTES: usize = 4096;
+    // The latency keeps the first write in flight until the last has been posted.
+    let setup = setup.rails(3).with("FANRAIL_WORKERS", 1).with("SOFT_EFA_LATENCY_US", 20_000);
+    let (sender, owners) = (setup.node("sender"), NAMES.map(|name| setup.node(name)));
+    owners.iter().for_each(|owner| sender.connect(owner));
+    sender.run(|host| {
+        let scatter = || {
+            let counter = Counter::new(Device::Host).unwrap();
+            let write = |name| host.write_by(name, Layout::range(0, 0, BYTES));
+            let writes = NAMES.map(|it| write(it).layer_by_layer(&counter, 0, 1).submit().unwrap());
+            counter.advance_now();
+            writes.iter().for_each(|write| _ = write.wait().unwrap());
+            let nics = crate::metrics::snapshot(&host.engine).nics;
+            Vec::from_iter(nics.iter().map(|nic| nic.traffic.written_bytes))
+        };
+        // By the end of the first, every route has answered its probe.
+        let (before, after) = (scatter(), scatter());
+        let written = after.iter().zip(before).map(|(after, before)| after - before);
+        assert_eq!(Vec::from_iter(written), [BYTES as u64; 3]);
+    });
 }

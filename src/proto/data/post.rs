@@ -118,20 +118,19 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
                 link.queues[class].pop();
                 continue;
             };
-            // Routes with equal loads take turns.
-            let (mut best, mut least, mut is_any_up) = (None, usize::MAX, false);
+            // Among routes with equal loads, the NIC that has the fewest operations wins. Otherwise
+            // small writes to many peers would all take the same NIC. Equal NICs take turns.
+            let (mut best, mut least, mut is_any_up) = (None, (usize::MAX, 0), false);
             let (count, mut at) = (link.routes.len(), link.next_route);
             for _ in 0..count {
                 at = if at < count { at } else { 0 };
                 let route = &self.routes[link.routes[at]];
                 let is_up = route.health == Health::Up;
                 is_any_up |= is_up;
-                if is_up
-                    && refused >> at & 1 == 0
-                    && route.total_load() < least
-                    && route.room(class) > 0
-                {
-                    (best, least) = (Some(at), route.total_load());
+                let op_table = &self.op_tables[route.rail];
+                let load = (route.total_load(), op_table.depth() - op_table.room());
+                if is_up && refused >> at & 1 == 0 && load < least && route.room(class) > 0 {
+                    (best, least) = (Some(at), load);
                 }
                 at += 1;
             }
