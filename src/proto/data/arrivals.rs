@@ -8,7 +8,7 @@ use std::ops::ControlFlow;
 use super::DataPlane;
 use super::links::Link;
 use super::op_table::Piece;
-use super::post::piece_bytes;
+use super::post::{piece_bytes, routes_to_fill};
 use crate::layout::Cursor;
 use crate::os::clock::{MILLISECOND, Nanos};
 use crate::proto::events::FromWorker;
@@ -24,7 +24,7 @@ const ANNOUNCEMENT_GAP: Nanos = MILLISECOND;
 
 /// A write's pieces, if they are few enough to carry immediate data.
 fn few_pieces(submission: &Submission, routes: usize) -> Option<Vec<Piece>> {
-    let most = piece_bytes(submission.priority, submission.bytes.div_ceil(routes.max(1)));
+    let most = piece_bytes(submission.priority, submission.bytes.div_ceil(routes));
     (1..=TICKET_WRITES * most).contains(&submission.bytes).then_some(())?;
     let mut pieces = Vec::with_capacity(TICKET_WRITES + 1);
     for (part, layout) in (0..).zip(submission.parts.iter().map(|part| &part.layout)) {
@@ -63,7 +63,10 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
         }
         let is_tagged = self.capabilities.has_immediates && submission.plan == PathPlan::Direct;
         if let Some(tag) = submission.tag.filter(|_| is_tagged) {
-            match is_whole.then(|| few_pieces(submission, link.routes.len())).flatten() {
+            let class = submission.priority.class();
+            let other_links = self.ready[class].len().saturating_sub(link.is_ready[class].into());
+            let routes = routes_to_fill(link.routes.len(), other_links);
+            match is_whole.then(|| few_pieces(submission, routes)).flatten() {
                 Some(pieces) => transfer.set_pieces(pieces, Some(Subject::Ticket(tag))),
                 None => transfer.heads_up = Some(tag),
             }

@@ -42,6 +42,13 @@ pub fn piece_bytes(priority: Priority, bytes_per_route: usize) -> usize {
     }
 }
 
+/// Over how many routes to split a transfer, while this many other links have work of its class to
+/// post. Their work fills the other NICs, so splitting further would only add operations.
+#[inline]
+pub fn routes_to_fill(routes: usize, other_links: usize) -> usize {
+    (routes / (other_links + 1)).max(1)
+}
+
 impl ActiveTransfer {
     /// The part that the next piece belongs to, or `None` if all that may go has been posted.
     fn next_part(&mut self) -> Option<usize> {
@@ -191,7 +198,9 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
             return Some(0);
         };
 
-        let most = piece_bytes(transfer.submission.priority, bytes_per_route);
+        let routes = routes_to_fill(link.routes.len(), self.ready[class].len());
+        let most =
+            piece_bytes(transfer.submission.priority, transfer.submission.bytes.div_ceil(routes));
         let mut ops = [Op::default(); BATCH_OPS];
         let (mut count, mut bytes, mut cost) = (0, 0, 0);
         let owner =
