@@ -111,26 +111,36 @@ fn barriers_that_a_peer_has_yet_to_reach_are_limited(setup: &Setup) {
     assert!(owner.answer::<bool>());
 }
 
-on!(small_writes_to_several_peers_take_different_nics: efa_direct);
-fn small_writes_to_several_peers_take_different_nics(setup: &Setup) {
-    const BYTES: usize = 4096;
+/// Writes this many bytes to each member at once, and returns the bytes and the operations of each NIC.
+fn scatter_over_nics(host: &Host, bytes: usize) -> Vec<(u64, u64)> {
+    let totals = || crate::metrics::snapshot(&host.engine).nics.into_iter().map(|nic| nic.traffic);
+    let (before, counter) = (totals(), Counter::new(Device::Host).unwrap());
+    let write = |name| host.write_by(name, Layout::range(0, 0, bytes));
+    let writes = NAMES.map(|it| write(it).layer_by_layer(&counter, 0, 1).submit().unwrap());
+    // The worker has admitted them all once it has answered.
+    let _ = totals();
+    counter.advance_now();
+    writes.iter().for_each(|write| _ = write.wait().unwrap());
+    let each = totals().zip(before);
+    each.map(|(it, before)| {
+        (it.written_bytes - before.written_bytes, it.operations - before.operations)
+    })
+    .collect()
+}
+
+on!(a_scatter_fills_every_nic_with_few_operations: efa_direct);
+fn a_scatter_fills_every_nic_with_few_operations(setup: &Setup) {
     // The latency keeps the first write in flight until the last has been posted.
     let setup = setup.rails(3).with("FANRAIL_WORKERS", 1).with("SOFT_EFA_LATENCY_US", 20_000);
     let (sender, owners) = (setup.node("sender"), NAMES.map(|name| setup.node(name)));
     owners.iter().for_each(|owner| sender.connect(owner));
     sender.run(|host| {
-        let scatter = || {
-            let counter = Counter::new(Device::Host).unwrap();
-            let write = |name| host.write_by(name, Layout::range(0, 0, BYTES));
-            let writes = NAMES.map(|it| write(it).layer_by_layer(&counter, 0, 1).submit().unwrap());
-            counter.advance_now();
-            writes.iter().for_each(|write| _ = write.wait().unwrap());
-            let nics = crate::metrics::snapshot(&host.engine).nics;
-            Vec::from_iter(nics.iter().map(|nic| nic.traffic.written_bytes))
-        };
-        // By the end of the first, every route has answered its probe.
-        let (before, after) = (scatter(), scatter());
-        let written = after.iter().zip(before).map(|(after, before)| after - before);
-        assert_eq!(Vec::from_iter(written), [BYTES as u64; 3]);
+        // By the end of this one, every route has answered its probe.
+        scatter_over_nics(host, 4096);
+        assert_eq!(scatter_over_nics(host, 4096), [(4096, 1); 3]);
+
+        // Alone, each write would be cut in three. The last one to be posted still is.
+        let operations: u64 = scatter_over_nics(host, 384 << 10).iter().map(|it| it.1).sum();
+        assert!(operations < 9, "{operations}");
     });
 }
