@@ -74,7 +74,9 @@ MUTATIONS = {
     "judge-by-an-old-try": Mutation(
         "data/health.rs", "submission.submitted_at <= link.tried_at", "submission.submitted_at > 0"
     ),
-    "count-a-stall-as-grace": Mutation("data/finish.rs", "lateness > LEAST_STALL", "0 > LEAST_STALL"),
+    "count-a-stall-as-grace": Mutation(
+        "data/finish.rs", "lateness > LEAST_STALL", "0 > LEAST_STALL"
+    ),
     "count-rings-as-regions": Mutation("control/session/imports.rs", "most + 4 * WORKERS", "most"),
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::op_table::OpOwner;
+use super::op_table::{OpOwner, OpTable};
 use super::rotation::Phase;
 use super::route::{Health, Route};
 use super::{DataPlane, TICK};
@@ -26,10 +26,6 @@ const PROBES_PER_TRY: u32 = 12;
 const PROBATION: Nanos = 10 * SECOND;
 const FIRST_REST: Nanos = 50 * MILLISECOND;
 
-/// An unanswered probe holds its place in the queue until a rotation. This many on one rail cause a
-/// rotation.
-const STUCK_PROBES: usize = 256;
-
 const HEALTH_CHECK_PERIOD: Nanos = 50 * MILLISECOND;
 
 /// A pass over the routes is followed by this much rest for each route, which bounds its share of
@@ -41,6 +37,12 @@ const SLOWEST_BYTES_PER_SECOND: u64 = 16 << 10;
 
 /// The rail's scratch memory has at least this many bytes.
 const PROBE_BYTES: u32 = 8;
+
+/// An unanswered probe holds its place in the queue until a rotation. This many on one rail cause a
+/// rotation.
+fn most_stuck_probes(op_table: &OpTable) -> usize {
+    (op_table.depth() / 2).min(256)
+}
 
 impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
     /// Takes a route out of service. Returns false if the route has been replaced, or failed only
@@ -116,7 +118,11 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
         // Probes of sick peers must leave room for the transfers of healthy ones. A full queue says
         // nothing about this route, so the probe only waits.
         let op_table = &self.op_tables[route.rail];
-        if op_table.room() <= if route.in_flight == 0 { 0 } else { op_table.depth() / 4 } {
+        let is_repeat = route.in_flight > 0
+            || now.saturating_sub(self.links[link].down_since) >= self.tuning.nic_timeout;
+        if op_table.room() <= if route.in_flight == 0 { 0 } else { op_table.depth() / 4 }
+            || is_repeat && self.rails[route.rail].probes >= op_table.depth() / 2
+        {
             self.schedule_health_check(now);
             return now + TICK;
         }
@@ -164,7 +170,10 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
             immediates: &[],
         });
         match posted {
-            Ok(()) => route.in_flight += 1,
+            Ok(()) => {
+                route.in_flight += 1;
+                self.rails[route.rail].probes += 1;
+            }
             Err(_) => _ = op_table.remove(op.slot),
         }
         posted.map_err(|(_, error)| error)
@@ -173,6 +182,7 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
     pub(super) fn probe_ended(&mut self, index: usize, end: Result<(), Option<Fault>>, now: Nanos) {
         let route = &mut self.routes[index];
         route.in_flight -= 1;
+        self.rails[route.rail].probes -= 1;
         if end.is_ok() {
             self.rails[route.rail].answered_at = now;
         }
@@ -225,7 +235,10 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
     /// Looks for failures that no completion reports.
     pub(super) fn check_health(&mut self, now: Nanos) {
         self.health_check_at = NEVER;
-        if !self.transfers.is_empty() || self.is_reviewing {
+        // Probes stay in a queue even when their peer has been forgotten.
+        let mut rails = self.rails.iter().zip(&self.op_tables);
+        let may_clog = rails.any(|(rail, op_table)| rail.probes >= most_stuck_probes(op_table));
+        if !self.transfers.is_empty() || self.is_reviewing || may_clog {
             self.schedule_health_check(now);
         }
         if !self.phase.is_posting() {
@@ -250,7 +263,7 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
             }
             // Enough sick peers can fill a queue with one operation each, long before the timeout.
             let is_old = |op: &OpOwner| now >= op.posted_at + self.tuning.nic_timeout / 4;
-            is_clogged |= probes >= STUCK_PROBES.min(op_table.depth() / 2)
+            is_clogged |= probes >= most_stuck_probes(op_table)
                 || (op_table.room() == 0 && op_table.owners().all(is_old));
         }
         if self.phase == Phase::Open {

@@ -44,6 +44,8 @@ struct DownPair {
 /// What a worker has learnt of one of its own NICs.
 #[derive(Default)]
 pub struct RailHealth {
+    /// The probes in flight.
+    pub probes: usize,
     /// When a probe last succeeded, and when a route last kept up with the others of its link.
     pub answered_at: Nanos,
     kept_up_at: Nanos,

@@ -44,7 +44,9 @@ fn a_write_fails_while_every_nic_is_dead_and_succeeds_once_they_are_back() {
         let broken_at = world.now();
         world.fail_a_transfer(wishes);
         assert!(world.now() > broken_at + world.tuning.peer_timeout, "step {step}");
-        assert!(world.fail_a_transfer(wishes) < 3 * nic_timeout, "step {step}");
+        // Two tries. Silent NICs fill these short queues, and then each try waits for a rotation too.
+        let bound = [5 * nic_timeout / 2, 5 * nic_timeout][fault];
+        assert!(world.fail_a_transfer(wishes) < bound + nic_timeout / 4, "step {step}");
 
         world.pass(step * nic_timeout / 7);
         world.net.borrow_mut().data_links[OWNER] = [Link::Up; NICS];
@@ -64,6 +66,25 @@ fn a_transfer_whose_every_piece_fails_ends_and_leaves_the_next_one_unharmed() {
                 world.complete_a_transfer(wishes);
             }
         }
+    }
+}
+
+#[test]
+fn probes_of_a_silent_peer_leave_room_while_a_rotation_waits() {
+    const SICK: usize = 2;
+    for mut world in worlds(MILLISECOND / 10, WIDE) {
+        world.profile = Profile::OneBadNic;
+        {
+            let net = &mut *world.net.borrow_mut();
+            (net.conditions.is_software, net.conditions.registration) = (true, 60 * SECOND);
+            net.data_links[SICK] = [Link::Silent; NICS];
+        }
+        world.add_worker(SICK);
+        for _ in 0..40 {
+            world.pass(world.tuning.nic_timeout);
+            world.complete_a_transfer(write(Path::Direct, 8));
+        }
+        assert!(world.count("rotation waits for a registration") > 0);
     }
 }
 
