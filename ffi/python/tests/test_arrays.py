@@ -12,7 +12,7 @@ from support import pattern
 
 import fanrail
 from fanrail import InvalidArgumentError
-from fanrail.weights import Publisher
+from fanrail.weights import Publisher, Replica
 
 
 class DLPackOnly:
@@ -169,6 +169,19 @@ def test_the_memory_under_an_array_cannot_be_freed(loop_engine, is_published):
     with use(np.ndarray(64, np.uint8, mapping)[8:]), pytest.raises(BufferError):
         mapping.close()
     whole.resize(1 << 20, refcheck=False)
+    mapping.close()
+
+
+def test_the_memory_under_a_replicas_array_cannot_be_freed(loop_engine):
+    mapping = mmap.mmap(-1, 64)
+    with Publisher(loop_engine, "kept") as publisher:
+        publisher.publish(1, {"w": np.ones(64, np.uint8)})
+        into = {"w": np.ndarray(64, np.uint8, mapping)}
+        with Replica(loop_engine, loop_engine.address, "kept", into=into) as replica:
+            replica.pull()
+            with pytest.raises(BufferError):
+                mapping.close()
+    assert mapping[:] == b"\1" * 64
     mapping.close()
 
 

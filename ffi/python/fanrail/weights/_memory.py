@@ -12,6 +12,7 @@ from typing import Any
 from fanrail._errors import StaleRegionError
 from fanrail._fanrail import Engine, Region
 from fanrail._keep import keep
+from fanrail._values import is_tensor
 from fanrail.weights import _resizes, _tensors, _threads
 from fanrail.weights._manifest import Library
 
@@ -114,6 +115,8 @@ class Memory:
         ]
         for span in spans:
             span.owners += [keep(tensors[it]) for it in span.members]
+        # A tensor is checked before its copy is copied back. A NumPy array cannot be checked.
+        self._kept = [keep(it) for it in tensors if not is_tensor(it)]
         #: Whether one of the storages has been resized. These regions are then of no more use.
         self.is_resized = False
         #: Called before that happens.
