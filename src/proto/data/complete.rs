@@ -129,9 +129,8 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
             if let Some(failure) = transfer.failure.as_mut().filter(|it| it.grace_ends < answer_by)
             {
                 self.failing.remove(&(failure.review_at, index));
-                (failure.grace_ends, failure.review_at) = (answer_by, answer_by);
-                failure.is_grace_over = false;
-                self.failing.insert((answer_by, index));
+                (failure.grace_ends, failure.is_grace_over) = (answer_by, false);
+                self.failing.insert((failure.plan_review(self.tuning.grace, now), index));
             }
             if route.epoch > link.fence_requested {
                 link.fence_requested = route.epoch;

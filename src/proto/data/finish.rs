@@ -34,8 +34,9 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
     pub(super) fn fail(&mut self, index: usize, error: Error, now: Nanos) {
         let Some(transfer) = self.transfers.get_mut(index) else { return };
         if transfer.failure.is_none() {
-            let (grace_ends, review_at) = (now + self.tuning.grace, now + self.tuning.grace / 2);
-            transfer.failure = Some(Failure { error, grace_ends, is_grace_over: false, review_at });
+            let (grace, grace_ends) = (self.tuning.grace, now + self.tuning.grace);
+            let failure = Failure { error, grace_ends, is_grace_over: false, review_at: now };
+            let review_at = transfer.failure.insert(failure).plan_review(grace, now);
             self.deadlines.remove(&(transfer.submission.deadline, index));
             self.failing.insert((review_at, index));
         }
@@ -177,26 +178,27 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
     }
 
     fn review_failure(&mut self, index: usize, lateness: Nanos, now: Nanos) {
-        let (peer, grace) = (self.transfers[index].submission.peer, self.tuning.grace);
-        if self.transfers[index].in_flight > 0 {
+        let (transfer, grace) = (&mut self.transfers[index], self.tuning.grace);
+        let Some(failure) = &mut transfer.failure else { return };
+        // The grace counts only the time in which this worker runs. After a stall, the peer's answer
+        // may be waiting unread, and the peer may still be able to write the transfer's pages.
+        if lateness > LEAST_STALL {
+            failure.grace_ends += lateness;
+        }
+        if transfer.in_flight > 0 && now + grace / 2 >= failure.grace_ends {
             // Only a fence takes back a posted operation.
+            let peer = transfer.submission.peer;
             self.fence(peer, self.epoch, now);
         }
         let Some(failure) = self.transfers.get_mut(index).and_then(|it| it.failure.as_mut()) else {
             return;
         };
-        // If this worker has stood still, the peer's answer may be waiting unread. Giving up now
-        // would end the transfer while the peer can still write its pages.
-        if lateness > LEAST_STALL.max(grace / 8) && self.peers[&peer].failure.is_none() {
-            failure.grace_ends = failure.grace_ends.max(now + grace / 2);
-        }
         failure.is_grace_over = now >= failure.grace_ends;
         if failure.is_grace_over {
             self.halt_transfer(index, now);
             self.try_finish(index, now);
         } else {
-            failure.review_at = failure.grace_ends;
-            self.failing.insert((failure.review_at, index));
+            self.failing.insert((failure.plan_review(grace, now), index));
         }
     }
 

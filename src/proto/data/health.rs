@@ -234,7 +234,11 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
 
     /// Looks for failures that no completion reports.
     pub(super) fn check_health(&mut self, now: Nanos) {
-        self.health_check_at = NEVER;
+        // If this worker has stood still, its links only seem to have been down for that long.
+        let lateness = now - std::mem::replace(&mut self.health_check_at, NEVER);
+        for (_, link) in &mut self.links {
+            link.down_since = link.down_since.saturating_add(lateness);
+        }
         // Probes stay in a queue even when their peer has been forgotten.
         let mut rails = self.rails.iter().zip(&self.op_tables);
         let may_clog = rails.any(|(rail, op_table)| rail.probes >= most_stuck_probes(op_table));
@@ -298,8 +302,8 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
         }
     }
 
-    /// While none of a link's routes is up, it makes one *try* after another, each with new routes. A
-    /// transfer fails as `NicDown` only at the end of a try that began after its submission.
+    /// While none of a link's routes is up, it makes one *try* after another. A transfer fails as
+    /// `NicDown` only at the end of a try that began after its submission.
     fn check_link(&mut self, index: usize, now: Nanos) {
         let Some(link) = self.links.get_mut(index) else { return };
         let mut routes = link.routes.iter().map(|&route| &self.routes[route]);
@@ -320,22 +324,39 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
         let has_other_pairs = self.op_tables.len().min(link.endpoints.rails.len()) > 1;
         let mut waiting = link.users.live(&self.transfers);
         waiting.retain(|&it| self.transfers[it].submission.plan.path() != Path::Local);
-        // A link has no routes if the NIC would not resolve the peer's endpoints, which may pass.
-        let tries_again = has_other_pairs || link.routes.is_empty() || !waiting.is_empty();
+        let (is_needed, mut has_later) = (!waiting.is_empty(), false);
         // This is later than the peer timeout, so that a dead peer is not mistaken for dead NICs.
         if now >= link.down_since + self.tuning.peer_timeout + self.tuning.nic_timeout {
             // The NICs may have recovered since the try began, so later transfers get another.
+            let count = waiting.len();
             waiting.retain(|&it| self.transfers[it].submission.submitted_at <= link.tried_at);
+            has_later = waiting.len() < count;
             let name = view.name.clone();
             let failure = self.reach(index).broken.join("; ");
             let error = err!(NicDown, "{name} answers, but no NIC reaches it: {failure}");
             self.fail_all(waiting, &error, now);
         }
-        // Searches alternate with the usual pairs. New routes are probed promptly, so the link comes
-        // back soon after its NICs do.
-        if let Some(link) = self.links.get_mut(index).filter(|_| tries_again) {
-            link.is_searching ^= has_other_pairs && !link.routes.is_empty();
+        let Some(link) = self.links.get_mut(index) else { return };
+        // A link has no routes if the NIC would not resolve the peer's endpoints, which may pass.
+        if link.routes.is_empty() {
             self.build_routes(index, now);
+        } else if has_other_pairs {
+            // Searches alternate with the usual pairs. New routes are probed promptly, so the link
+            // comes back soon after its NICs do.
+            link.is_searching = !link.is_searching || has_later;
+            self.build_routes(index, now);
+        } else if is_needed {
+            self.probe_afresh(index, now);
+        }
+    }
+
+    /// Begins a try with the present routes, so that a slow answer to an earlier probe still counts.
+    pub(super) fn probe_afresh(&mut self, link: usize, now: Nanos) {
+        self.links[link].tried_at = now;
+        for &route in &self.links[link].routes {
+            if let Health::Down { probe_at, probes, .. } = &mut self.routes[route].health {
+                (*probe_at, *probes, self.probe_at) = (now, 0, now);
+            }
         }
     }
 

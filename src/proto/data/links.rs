@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::DataPlane;
 use super::chunks::LinkChunks;
 use super::outages::LinkOutages;
-use super::route::{CLASSES, Health, Route};
+use super::route::{CLASSES, Route};
 use super::transfer::Queue;
 use super::users::Users;
 use crate::error::Error;
@@ -72,7 +72,7 @@ pub struct Link {
     /// Since when no route has been up. New endpoints do not reset it, because a peer whose NICs are
     /// dead may rotate again and again.
     pub down_since: Nanos,
-    /// When the present routes began their try: when the last of them was first probed.
+    /// When the present try began: when the last of its routes was first probed.
     pub tried_at: Nanos,
     /// For each local rail, how often it has failed lately, and when last.
     pub rail_failures: Vec<(u32, Nanos)>,
@@ -109,14 +109,9 @@ impl<T: DataTransport + ?Sized, C: Copier> DataPlane<T, C> {
             return self.renew_peer(peer, now);
         };
         view.failure = None;
-        for &link in view.links.values() {
-            let link = &mut self.links[link];
-            link.down_since = NEVER;
-            for &route in &link.routes {
-                if let Health::Down { probe_at, probes, .. } = &mut self.routes[route].health {
-                    (*probe_at, *probes, self.probe_at) = (now, 0, now);
-                }
-            }
+        for link in view.links.values().copied().collect::<Vec<_>>() {
+            self.links[link].down_since = NEVER;
+            self.probe_afresh(link, now);
         }
     }
 

@@ -238,8 +238,17 @@ pub struct Failure {
     pub grace_ends: Nanos,
     /// Set at the check at that time. The clock alone does not tell, since a stall extends the grace.
     pub is_grace_over: bool,
-    /// When to check the transfer again: at half of the grace period, then when that ends.
-    /// Operations that are still in flight are discarded at the first check, which leaves the peer
-    /// time to fence them.
     pub review_at: Nanos,
+}
+
+impl Failure {
+    /// Sets and returns the time of the next check. The checks are frequent, so that a late one
+    /// reveals a stall. One comes at half of the grace period, and discards the operations that are
+    /// still in flight. That leaves the peer time to fence them.
+    pub fn plan_review(&mut self, grace: Nanos, now: Nanos) -> Nanos {
+        let half = self.grace_ends - grace / 2;
+        let latest = if now < half { half } else { self.grace_ends };
+        self.review_at = latest.min(now + 1 + grace / 8);
+        self.review_at
+    }
 }

@@ -55,6 +55,21 @@ fn a_write_fails_while_every_nic_is_dead_and_succeeds_once_they_are_back() {
 }
 
 #[test]
+fn a_worker_that_stands_still_does_not_count_that_time_against_its_nics() {
+    for mut world in worlds(MILLISECOND / 10, WIDE) {
+        world.net.borrow_mut().data_links[OWNER] = [Link::Failing; NICS];
+        world.start_from(INITIATOR, write(Path::Direct, 8));
+        world.pass(2 * world.tuning.nic_timeout);
+        let until = world.now() + 2 * world.tuning.peer_timeout;
+        world.hosts[INITIATOR].as_mut().unwrap().node.stalled = (1, until);
+        world.pass(world.tuning.peer_timeout);
+        world.net.borrow_mut().data_links[OWNER] = [Link::Up; NICS];
+        world.finish();
+        assert_eq!(world.count("transfer Ok"), 1);
+    }
+}
+
+#[test]
 fn a_transfer_whose_every_piece_fails_ends_and_leaves_the_next_one_unharmed() {
     for mut world in worlds(MILLISECOND / 10, WIDE) {
         for path in [Path::Packed, Path::Direct] {
