@@ -164,6 +164,11 @@ impl World {
             },
             Stage::Running(running) => return self.check_transfer(planned, running, must_succeed),
         };
+        // The calm's handovers together can need more pages than their initiator has.
+        let is_short =
+            |host: &Host| host.pools.iter().all(|it| it[OWN].free.len() < planned.pages.len());
+        let waits = self.is_calm && self.hosts[planned.initiator.0].as_ref().is_some_and(is_short);
+        let next = next.or(waits.then_some(Stage::Waiting(now + MILLISECOND)));
         assert!(next.is_some() || !self.is_calm, "a transfer could not start in the calm");
         next.map(|stage| planned.stage = stage).is_some()
     }
