@@ -120,7 +120,7 @@ impl Terminal {
                 "{why}"
             );
             // Unlike `eprintln!`, this is not captured by the test harness.
-            let _ = writeln!(std::io::stderr(), "skipped: {why}");
+            let _ = std::io::stderr().write_all(format!("skipped: {why}\n").as_bytes());
             return None;
         }
         let terminal = Self(format!("fanrail-{name}-{}", std::process::id()));

@@ -177,8 +177,8 @@ fn expected_worker(group: &str, numa: Option<u32>) -> Value {
 fn real_ec2_machines_give_the_known_groups() {
     let Some(folder) = std::env::var_os("FANRAIL_TEST_TOPOLOGIES") else {
         // The harness hides `eprintln!` from a test that passes.
-        let note = "skipped: FANRAIL_TEST_TOPOLOGIES does not name a folder of EC2 hwloc dumps";
-        return writeln!(std::io::stderr(), "{note}").unwrap();
+        let note = "skipped: FANRAIL_TEST_TOPOLOGIES does not name a folder of EC2 hwloc dumps\n";
+        return std::io::stderr().write_all(note.as_bytes()).unwrap();
     };
     for (name, nodes) in EC2 {
         let expected: Vec<_> = (nodes.into_iter().zip([Some(0), Some(1), None]))

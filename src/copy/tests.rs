@@ -1,4 +1,3 @@
-use std::io::Write;
 use std::time::Instant;
 
 use fastrand::Rng;
@@ -33,7 +32,7 @@ fn pull_range(pid: u32, from: u64, len: usize) -> crate::Result<()> {
 fn can_pull() -> bool {
     match pull_range(std::process::id(), b"x".as_ptr() as u64, 1) {
         Err(why) if why.kind() == ErrorKind::Unavailable => {
-            writeln!(std::io::stderr(), "skipped: {why}").unwrap();
+            crate::os::process::print_line(&format!("skipped: {why}"));
             false
         }
         _ => true,

@@ -75,7 +75,7 @@ pub mod check {
     pub fn has_header(header: &str) -> bool {
         let Err(why) = compile(&format!("#include <{header}>\n"), None) else { return true };
         assert!(std::env::var_os("FANRAIL_TEST_NO_SKIP").is_none(), "{why}");
-        writeln!(std::io::stderr(), "skipped: an ABI check, as {header} is missing").unwrap();
+        crate::os::process::print_line(&format!("skipped: an ABI check, as {header} is missing"));
         false
     }
 }

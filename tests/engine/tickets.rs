@@ -46,7 +46,7 @@ fn a_transfer_that_breaks_its_tickets_terms_moves_nothing(setup: &Setup) {
             });
             if !is_available {
                 assert_eq!(path, Path::Local);
-                eprintln!("skipped: this setup has no local path");
+                say("skipped: this setup has no local path");
                 break;
             }
             owner.with(theirs.to_owned(), |host, words| {

@@ -8,7 +8,7 @@ use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, SECCOMP_RET_ERRNO};
 
 use crate::moving::{compare_with_a_model, write_between_neighbours};
 use crate::seccomp::{install, step};
-use crate::{Scratch, contents, devices, fails, in_own_process, region};
+use crate::{Scratch, contents, devices, fails, in_own_process, region, skip};
 
 /// I/O fails within 4 GiB from the first offset, and hangs within 4 GiB from the second.
 const BROKEN: usize = 1 << 32;
@@ -58,7 +58,7 @@ fn io_uring_is_used_where_it_is_allowed() {
             compare_with_a_model(&Scratch::unused().0, Device::Host, 1..2);
             assert!(has_io_uring());
         }
-        Err(why) => println!("skipped: this machine has no io_uring: {why}"),
+        Err(why) => skip(&format!("this machine has no io_uring: {why}")),
     });
 }
 

@@ -7,7 +7,7 @@ use std::{fs, ptr};
 use fanrail::{Access, Counter, Device, ErrorKind, File, Layout, Path, Region, RegionOptions};
 
 use crate::moving::compare_with_a_model;
-use crate::{Scratch, contents, devices, evict, fails, noise, region};
+use crate::{Scratch, contents, devices, evict, fails, noise, region, skip};
 
 /// Runs on a thread of its own, which alone sees a new file system at the folder.
 fn with_mount(kind: &CStr, options: &CStr, test: impl FnOnce(&std::path::Path) + Send) {
@@ -31,7 +31,7 @@ fn with_mount(kind: &CStr, options: &CStr, test: impl FnOnce(&std::path::Path) +
             };
             match is_mounted {
                 true => test(&folder.0),
-                false => println!("skipped: the tests on a {kind:?} need the right to mount one"),
+                false => skip(&format!("the tests on a {kind:?} need the right to mount one")),
             }
         });
     });

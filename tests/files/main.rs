@@ -12,6 +12,7 @@ mod tensors;
 
 use std::fmt::Debug;
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -61,6 +62,13 @@ fn in_own_process(test: impl FnOnce()) {
     let output = run_again("FANRAIL_TEST_ALONE", "1");
     let text = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && text.contains("1 passed"), "{text}");
+    let errors = String::from_utf8_lossy(&output.stderr);
+    errors.lines().filter_map(|line| line.strip_prefix("skipped: ")).for_each(skip);
+}
+
+/// Unlike `println!`, this is not hidden when the test passes.
+fn skip(why: &str) {
+    std::io::stderr().write_all(format!("skipped: {why}\n").as_bytes()).unwrap();
 }
 
 /// Takes a file out of the page cache.
@@ -72,7 +80,7 @@ fn evict(path: &Path) {
 
 fn devices() -> Vec<Device> {
     if fanrail::gpu_count() == 0 {
-        println!("skipped: transfers between files and GPU memory need a GPU");
+        skip("transfers between files and GPU memory need a GPU");
         return vec![Device::Host];
     }
     vec![Device::Host, Device::Cuda(0)]

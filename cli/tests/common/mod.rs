@@ -28,7 +28,7 @@ pub fn over_soft_efa(mut command: Command) -> Option<Command> {
         let why = "the program's tests over EFA need `make soft-efa`";
         assert!(std::env::var_os("FANRAIL_TEST_NO_SKIP").is_none_or(|it| it.is_empty()), "{why}");
         // Unlike `eprintln!`, this is not captured by the test harness.
-        let _ = writeln!(std::io::stderr(), "skipped: {why}");
+        let _ = std::io::stderr().write_all(format!("skipped: {why}\n").as_bytes());
         return None;
     }
     command.env("LD_PRELOAD", device).env("FANRAIL_LIBFABRIC", libfabric);

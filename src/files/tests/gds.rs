@@ -16,6 +16,7 @@ use crate::layout::Layout;
 use crate::memory::Allocation;
 use crate::os::clock::{self, SECOND};
 use crate::os::outcome;
+use crate::os::process::print_line;
 use crate::os::sync::Quota;
 use crate::types::{Access, Device, Direction, Path, Priority};
 
@@ -35,7 +36,7 @@ impl Folder {
         let folder = Self(path, bytes);
         fs::write(folder.0.join("data"), &folder.1).unwrap();
         if folder.open().direct().is_none() {
-            println!("skipped: the tests of cuFile need a file system with direct I/O");
+            print_line("skipped: the tests of cuFile need a file system with direct I/O");
             return None;
         }
         Some(folder)
@@ -200,14 +201,18 @@ fn the_real_cufile_is_caught_in_compatibility_mode() {
         Some(Ok(cufile)) if !GdsSupport::here().has_nvidia_fs && !GdsSupport::here().has_p2pdma => {
             cufile
         }
-        Some(Err(why)) => return println!("skipped: {why}"),
-        _ => return println!("skipped: the test of cuFile needs a GPU without GPUDirect Storage"),
+        Some(Err(why)) => return print_line(&format!("skipped: {why}")),
+        _ => {
+            return print_line("skipped: the test of cuFile needs a GPU without GPUDirect Storage");
+        }
     };
     let Some(folder) = Folder::new("real") else { return };
     let file = folder.open();
     if let Err(why) = cufile.register(file.direct().unwrap()).map(drop) {
         folder.is_never_gds(device, || cufile, &why);
-        return println!("skipped: the counts of cuFile, which refuses this disk: {why}");
+        return print_line(&format!(
+            "skipped: the counts of cuFile, which refuses this disk: {why}"
+        ));
     }
     folder.is_never_gds(device, || cufile, "ran in compatibility mode");
     for direction in [Direction::Read, Direction::Write] {

@@ -2,7 +2,6 @@
 //!
 //! A process has one libfabric and one set of emulated devices, so each case runs in a child.
 
-use std::io::Write as _;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -289,7 +288,7 @@ fn immediate_data_arrives_wherever_it_is_offered() {
     let (soft_efa, releases) = (build.join("soft-efa/libsoft-efa.so"), releases(&build));
     if !soft_efa.exists() || releases.is_empty() {
         assert!(std::env::var_os("FANRAIL_TEST_NO_SKIP").is_none(), "soft-efa is missing");
-        writeln!(std::io::stderr(), "skipped: arrivals on EFA, as soft-efa is missing").unwrap();
+        crate::os::process::print_line("skipped: arrivals on EFA, as soft-efa is missing");
         return;
     }
     for library in &releases {

@@ -73,9 +73,8 @@ macro_rules! on_every_fabric_and_path {
 pub(crate) use {on, on_every_fabric, on_every_fabric_and_path};
 
 /// Writes past the test runner's capture, which hides the output of a test that passes.
-#[expect(clippy::explicit_write, reason = "`eprintln!` is captured")]
 pub fn say(line: &str) {
-    writeln!(std::io::stderr(), "{line}").unwrap();
+    std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
 }
 
 pub fn skip(why: &str) {

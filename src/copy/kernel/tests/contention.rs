@@ -36,7 +36,7 @@ impl Model {
         let open = |name: &CStr| unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW) };
         let names = [c"libcublas.so.13", c"libcublas.so.12", c"libcublas.so.11"];
         let Some(library) = names.into_iter().map(open).find(|it| !it.is_null()) else {
-            writeln!(std::io::stderr(), "skipped: there is no cuBLAS").unwrap();
+            crate::os::process::print_line("skipped: there is no cuBLAS");
             return None;
         };
         // Zeroes draw less power, and would flatter the GPU. These are numbers of either sign near 1.

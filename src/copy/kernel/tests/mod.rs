@@ -9,7 +9,6 @@ mod sharing;
 mod speed;
 
 use std::ffi::c_void;
-use std::io::Write;
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -39,7 +38,7 @@ fn take_gpu() -> Option<(ContextGuard, MutexGuard<'static, ()>)> {
     match enter(GPU) {
         Ok(entered) => Some((entered?, turn)),
         Err(why) => {
-            writeln!(std::io::stderr(), "skipped: {why}").unwrap();
+            crate::os::process::print_line(&format!("skipped: {why}"));
             None
         }
     }
