@@ -46,7 +46,11 @@ impl World {
         self.revocations = revocations;
 
         let (is_calm, net) = (self.is_calm, &self.net);
+        // A delayed greeting can open a session that only one side remembers. A connect that meets
+        // such a session fails when the session ends.
+        let may_be_stale = self.now() < net.borrow().delayed_until + self.tuning.peer_timeout / 2;
         self.connects.retain(|connect| match connect.poll() {
+            Some(Err(error)) if may_be_stale && error.kind() == ErrorKind::PeerLost => false,
             Some(Err(error)) if is_calm => panic!("connecting failed in the calm: {error}"),
             Some(Err(error)) if error.to_string().ends_with("peers already") => {
                 net.borrow_mut().ledger.totals.count("connection refused at the limit");

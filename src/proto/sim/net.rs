@@ -132,6 +132,8 @@ pub struct Net {
     pub gpu_busy_until: [Nanos; ALL_MACHINES],
     /// Until when each machine has made a rotation wait for a registration.
     pub registering_until: [Nanos; ALL_MACHINES],
+    /// When the last of the delayed frames arrives.
+    pub delayed_until: Nanos,
     pub connections: Connections,
     pub endpoints: Vec<Endpoint>,
     open: FxHashMap<Name, usize>,
@@ -158,6 +160,7 @@ impl Net {
             frozen_until: Default::default(),
             gpu_busy_until: Default::default(),
             registering_until: Default::default(),
+            delayed_until: 0,
             connections: Connections::default(),
             endpoints: Vec::new(),
             open: FxHashMap::default(),
@@ -283,6 +286,7 @@ impl Net {
         for _ in 0..usize::from(!self.chance(loss)) + usize::from(self.chance(loss)) {
             let delay = if self.chance(loss) { self.rng.u64(..LONGEST_DELAY) } else { 0 };
             let at = self.after_flight() + delay;
+            self.delayed_until = self.delayed_until.max(if delay > 0 { at } else { 0 });
             self.schedule(at, Event::Frame(to, frame.to_vec()));
         }
     }
