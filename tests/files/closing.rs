@@ -39,7 +39,7 @@ fn gated(file: &File, memory: &Region, counter: &Counter) -> Transfer {
 }
 
 /// Runs `program` on an empty file in another process, which then exits. Returns the file, and the
-/// lines of standard error.
+/// lines of standard error, apart from the notices of skipped tests.
 fn exiting_after(program: impl FnOnce(File)) -> (Scratch, Vec<String>) {
     if let Some(path) = std::env::var_os("FANRAIL_TEST_FILE") {
         program(File::open(path, Access::Write).unwrap());
@@ -49,7 +49,7 @@ fn exiting_after(program: impl FnOnce(File)) -> (Scratch, Vec<String>) {
     let output = run_again("FANRAIL_TEST_FILE", scratch.name());
     let stderr = String::from_utf8(output.stderr).unwrap().replace(scratch.name(), "FILE");
     assert!(output.status.success(), "{}{stderr}", String::from_utf8_lossy(&output.stdout));
-    (scratch, stderr.lines().map(String::from).collect())
+    (scratch, stderr.lines().filter(|it| !it.starts_with("skipped: ")).map(String::from).collect())
 }
 
 #[test]

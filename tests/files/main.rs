@@ -51,7 +51,10 @@ impl Drop for Scratch {
 fn run_again(variable: &str, value: &str) -> Output {
     let mut again = Command::new(std::env::current_exe().unwrap());
     again.args(["--exact", std::thread::current().name().unwrap()]);
-    again.env(variable, value).output().unwrap()
+    let output = again.env(variable, value).output().unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr);
+    errors.lines().filter_map(|line| line.strip_prefix("skipped: ")).for_each(skip);
+    output
 }
 
 /// Runs the calling test again, alone in a process, and there runs `test`.
@@ -62,8 +65,6 @@ fn in_own_process(test: impl FnOnce()) {
     let output = run_again("FANRAIL_TEST_ALONE", "1");
     let text = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && text.contains("1 passed"), "{text}");
-    let errors = String::from_utf8_lossy(&output.stderr);
-    errors.lines().filter_map(|line| line.strip_prefix("skipped: ")).for_each(skip);
 }
 
 /// Unlike `println!`, this is not hidden when the test passes.
