@@ -3,18 +3,24 @@
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
+use crate::layout::{Pages, Segment, SgList};
 use crate::os::clock::{MILLISECOND, Nanos};
 use crate::os::outcome;
 use crate::proto::Tuning;
 use crate::proto::control::{ControlPlane, Identity};
+use crate::proto::coverage::Coverage;
 use crate::proto::events::{Dial, FromControl, FromWorker, PeerEvent, ToControl, ToWorker};
 use crate::proto::io::{Capabilities, ControlTransport, Dest};
+use crate::proto::submission::Part;
 use crate::proto::wire::{
-    Address, ControlMessage, Credential, EndpointPair, Endpoints, FRAME_BYTES, Frame, HEADER_BYTES,
-    Header, Key, PublicAddress, VERSION,
+    Address, Chunk, ControlMessage, Credential, EndpointPair, Endpoints, FRAME_BYTES, Frame,
+    HEADER_BYTES, Header, Key, PublicAddress, TicketScope, VERSION,
 };
 use crate::runtime::dial::read_address;
-use crate::types::PeerState;
+use crate::types::{Direction, ExportId, PeerState, RegionId};
+
+/// The checks that visit every page leave out longer lists.
+const VISITED_PAGES: usize = 1024;
 
 /// Frames, messages, address strings and a listener's reply: whatever parses must encode to
 /// something that parses to the same.
@@ -40,6 +46,65 @@ pub fn parsers(bytes: &[u8]) {
 /// Random bytes would seldom start with a length that fits them.
 fn with_length(body: &[u8]) -> Vec<u8> {
     [&u16::try_from(body.len()).unwrap_or(u16::MAX).to_le_bytes(), body].concat()
+}
+
+/// The header of a chunk. A copy touches whatever its lists name, so their bounds must be exact.
+pub fn chunk(bytes: &[u8]) {
+    let Some(chunk) = Chunk::decode(bytes) else { return };
+    let again = postcard::to_stdvec(&chunk).expect("a chunk always encodes");
+    assert_eq!(Chunk::decode(&again).as_ref(), Some(&chunk));
+    let lists = chunk.runs.iter().map(|run| &run.sg_list);
+    for list in lists.filter(|list| list.fits(usize::MAX, usize::MAX)) {
+        if matches!(*list, SgList::Pages { count, layers, .. }
+            if count as usize * layers as usize > VISITED_PAGES)
+        {
+            continue;
+        }
+        let pieces = list.pieces();
+        let end = |start: fn(&Segment) -> usize| {
+            pieces.iter().map(|piece| start(piece) + piece.len).max().unwrap_or(0)
+        };
+        let (src, dst) = (end(|piece| piece.src), end(|piece| piece.dst));
+        assert!(list.fits(src, dst) && list.dst_end() == dst);
+        assert!(src == 0 || !list.fits(src - 1, dst));
+        assert!(dst == 0 || !list.fits(src, dst - 1));
+        assert_eq!(list.bytes(), pieces.iter().map(|it| it.len).fold(0, usize::saturating_add));
+    }
+}
+
+/// A peer's ticket, followed by our transfers under it. The ticket must permit no transfer that
+/// has a byte outside its pages.
+pub fn ticket(bytes: &[u8]) {
+    let Ok((scope, rest)) = postcard::take_from_bytes::<TicketScope>(bytes) else { return };
+    let Some(named) = scope.pages().filter(|_| scope.is_well_formed()) else { return };
+    let layers = named.layers();
+    let pages = layers.iter().flat_map(|layer| named.ranges(layer).map(|it| (layer.export, it)));
+    let pages: Vec<_> = pages.take(VISITED_PAGES + 1).collect();
+    let direction = if scope.allows(Direction::Write) { Direction::Write } else { Direction::Read };
+
+    let mut coverage = Coverage::new(scope.clone());
+    let mut transfers = rest.split(|&byte| byte == 0xfe).peekable();
+    while let Some((&numbers, list)) = transfers.next().and_then(<[u8]>::split_first_chunk) {
+        let [export, page_bytes, offset, stride, layers, layer_stride] = numbers.map(usize::from);
+        let (remote, layers) = (ExportId(export as u64), layers % 8);
+        let list: Vec<u32> = list.iter().copied().map(u32::from).collect();
+        let layout = Pages::new(page_bytes, &list, &list).strides(stride, stride);
+        let layout = layout.offsets(offset, offset).layers(layers, layer_stride, layer_stride);
+        let part = Part { local: RegionId(0), remote, layout: layout.into(), source: None };
+        let is_valid = part.layout.check(1 << 20, 1 << 20).and_then(|_| part.layout.check_pieces());
+        if is_valid.is_err()
+            || coverage.claim(direction, &[part], transfers.peek().is_none()).is_err()
+            || pages.len() > VISITED_PAGES
+        {
+            return;
+        }
+        let starts = (0..layers).flat_map(|layer| {
+            list.iter().map(move |&page| offset + layer * layer_stride + page as usize * stride)
+        });
+        for byte in starts.flat_map(|start| start..start + page_bytes) {
+            assert!(pages.iter().any(|(export, page)| *export == remote && page.contains(&byte)));
+        }
+    }
 }
 
 #[derive(Default)]

@@ -113,7 +113,7 @@ impl SgList {
     }
 
     /// Every piece, the slow and plain way.
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub fn pieces(&self) -> Vec<Segment> {
         let (page_bytes, count, layers, src, dst) = match self {
             Self::Pages { page_bytes, count, layers, src, dst } => {

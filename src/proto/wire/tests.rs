@@ -148,5 +148,7 @@ proptest! {
     fn the_fuzz_targets_hold_on_random_input(bytes in vec(prop_oneof![4 => 0..30u8, 1 => any::<u8>()], 0..200)) {
         crate::fuzz::parsers(&bytes);
         crate::fuzz::session(&bytes);
+        crate::fuzz::chunk(&bytes);
+        crate::fuzz::ticket(&bytes);
     }
 }
