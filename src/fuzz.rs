@@ -3,7 +3,7 @@
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
-use crate::layout::{Pages, Segment, SgList};
+use crate::layout::{Geometry, Pages, Segment, SgList};
 use crate::os::clock::{MILLISECOND, Nanos};
 use crate::os::outcome;
 use crate::proto::Tuning;
@@ -17,7 +17,7 @@ use crate::proto::wire::{
     HEADER_BYTES, Header, Key, PublicAddress, TicketScope, VERSION,
 };
 use crate::runtime::dial::read_address;
-use crate::types::{Direction, ExportId, PeerState, RegionId};
+use crate::types::{Direction, PeerState, RegionId};
 
 /// The checks that visit every page leave out longer lists.
 const VISITED_PAGES: usize = 1024;
@@ -83,26 +83,39 @@ pub fn ticket(bytes: &[u8]) {
     let direction = if scope.allows(Direction::Write) { Direction::Write } else { Direction::Read };
 
     let mut coverage = Coverage::new(scope.clone());
-    let mut transfers = rest.split(|&byte| byte == 0xfe).peekable();
-    while let Some((&numbers, list)) = transfers.next().and_then(<[u8]>::split_first_chunk) {
-        let [export, page_bytes, offset, stride, layers, layer_stride] = numbers.map(usize::from);
-        let (remote, layers) = (ExportId(export as u64), layers % 8);
-        let list: Vec<u32> = list.iter().copied().map(u32::from).collect();
-        let layout = Pages::new(page_bytes, &list, &list).strides(stride, stride);
-        let layout = layout.offsets(offset, offset).layers(layers, layer_stride, layer_stride);
-        let part = Part { local: RegionId(0), remote, layout: layout.into(), source: None };
-        let is_valid = part.layout.check(1 << 20, 1 << 20).and_then(|_| part.layout.check_pieces());
+    for &[which, left_out, is_last, ref changes @ ..] in rest.as_chunks::<9>().0 {
+        // Only a transfer that resembles one of the ticket's sets gets past the first comparison.
+        let Some(set) = named.sets.get(usize::from(which % 4)) else { return };
+        let change =
+            |at: usize, of: usize| of.saturating_add_signed(changes[at].cast_signed().into());
+        let ours = Geometry {
+            page_bytes: change(0, set.geometry.page_bytes.min(64)),
+            offset: change(1, set.geometry.offset),
+            stride: change(2, set.geometry.stride),
+            layers: change(3, set.geometry.layers).min(8),
+            layer_stride: change(4, set.geometry.layer_stride),
+        };
+        let kept = named.list(set.list).iter().zip(0..8).filter(|it| left_out >> it.1 & 1 == 0);
+        let list: Vec<_> = kept.map(|(page, _)| page ^ u32::from(changes[5])).collect();
+        let layout = Pages::new(ours.page_bytes, &list, &list)
+            .strides(ours.stride, ours.stride)
+            .offsets(ours.offset, ours.offset)
+            .layers(ours.layers, ours.layer_stride, ours.layer_stride);
+        let part =
+            Part { local: RegionId(0), remote: set.export, layout: layout.into(), source: None };
+        let is_valid = part.layout.check(1 << 48, 1 << 48).and_then(|_| part.layout.check_pieces());
         if is_valid.is_err()
-            || coverage.claim(direction, &[part], transfers.peek().is_none()).is_err()
+            || coverage.claim(direction, &[part], is_last != 0).is_err()
             || pages.len() > VISITED_PAGES
         {
             return;
         }
-        let starts = (0..layers).flat_map(|layer| {
-            list.iter().map(move |&page| offset + layer * layer_stride + page as usize * stride)
-        });
-        for byte in starts.flat_map(|start| start..start + page_bytes) {
-            assert!(pages.iter().any(|(export, page)| *export == remote && page.contains(&byte)));
+        let moved = (0..ours.layers).flat_map(|at| list.iter().map(move |&it| ours.bytes(at, it)));
+        for byte in moved.flatten() {
+            assert!(pages.iter().any(|it| it.0 == set.export && it.1.contains(&byte)));
+        }
+        if is_last != 0 {
+            return;
         }
     }
 }
