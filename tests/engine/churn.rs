@@ -73,7 +73,10 @@ fn holdings_level_off_as_peers_join_and_die(setup: &Setup) {
         (None, true) => (2, 16),
     };
     let setup = setup.with("FANRAIL_PEER_TIMEOUT", "1h").with("FANRAIL_GRACE", "100ms");
+    // By default glibc comes to keep large freed blocks, so resident memory creeps up to the most that
+    // was ever allocated. With a fixed threshold it shows what the hub holds now.
     let hub = setup
+        .with("MALLOC_MMAP_THRESHOLD_", 128 << 10)
         .with("FANRAIL_PEER_TIMEOUT", if full.is_some() { "10s" } else { "1500ms" })
         .with("FANRAIL_FORGET_AFTER", "1ms")
         .node("hub");
@@ -84,8 +87,7 @@ fn holdings_level_off_as_peers_join_and_die(setup: &Setup) {
     let alone = settle(&hub, 0);
     let residents: Vec<_> = sizes(live).map(|count| crowd(&setup, &address, count)).collect();
 
-    let mut stages = vec![settle(&hub, live)];
-    for stage in 0..STAGES {
+    let run_stage = |stage: usize| {
         for (index, count) in sizes(joining / STAGES).enumerate() {
             let visitors = crowd(&setup, &address, count);
             hub.with(count, |host, count| {
@@ -98,14 +100,22 @@ fn holdings_level_off_as_peers_join_and_die(setup: &Setup) {
             }
         }
         residents.iter().for_each(work);
-        stages.push(settle(&hub, live));
+        settle(&hub, live)
+    };
+    let heap_limit_kib = |earlier: Holdings| earlier.heap_kib + earlier.heap_kib / 4;
+    let mut stages = vec![settle(&hub, live)];
+    stages.extend((0..STAGES).map(run_stage));
+    // Removals leave tombstones in a hash table, which can make it double once, at any stage. A leak
+    // goes on growing, and so also fails over the second half of a run that is twice as long.
+    if stages[STAGES].heap_kib > heap_limit_kib(stages[STAGES / 2]) {
+        stages.extend((STAGES..2 * STAGES).map(run_stage));
     }
+    let joined = joining * (stages.len() - 1) / STAGES;
     if full.is_some() {
         let test = std::thread::current().name().unwrap().to_owned();
-        say(&format!("{test}: alone {alone:?}; with {live} live, over {joining}: {stages:?}"));
+        say(&format!("{test}: alone {alone:?}; with {live} live, over {joined}: {stages:?}"));
     }
-    // By half-way, every table has grown to the most peers that there are at a time.
-    let half = stages[STAGES / 2];
+    let half = stages[stages.len() / 2];
     // On tcp a peer has a connection each way for control and for data. After a rotation, the first
     // domain also keeps a descriptor.
     // On EFA a peer has none, but each of the two NICs can have two generations of spare endpoints.
@@ -117,13 +127,13 @@ fn holdings_level_off_as_peers_join_and_die(setup: &Setup) {
         _ => (4 * live + 1, 0),
     };
     // The tcp provider of the system's libfabric may be that of 1.17, which leaks for each connection.
-    let leak_kib = if setup.get("FANRAIL_LIBFABRIC").is_empty() { 5 * joining / 2 } else { 0 };
+    let leak_kib = if setup.get("FANRAIL_LIBFABRIC").is_empty() { 5 * joined / 2 } else { 0 };
     // A rotation that is under way, or a generation that waits for one, holds more for a while.
     eventually(&format!("the holdings are back between {alone:?} and {stages:?}"), || {
         let now = hub.run(|_| holdings());
         now.threads == alone.threads
             && now.descriptors <= alone.descriptors + sockets
-            && now.heap_kib <= half.heap_kib + half.heap_kib / 4
+            && now.heap_kib <= heap_limit_kib(half)
             && now.resident_kib
                 <= half.resident_kib + half.resident_kib / 4 + leak_kib + next_generation_kib
     });
