@@ -106,9 +106,10 @@ def simulate() -> str | None:
     if "test result" not in run.stdout:
         sys.exit(f"the code did not build:\n{run.stderr}")
     # A run that only misses a case of its coverage has found no fault.
-    seed = re.search(r"seed \d+ failed|(scenarios|outages)::\w+ \.\.\. FAILED", run.stdout)
+    seeds = re.findall(r"seed \d+(?= failed)", run.stdout)
+    failed = seeds + re.findall(r"(?:scenarios|outages)::\w+(?= \.\.\. FAILED)", run.stdout)
     complaint = re.search(r"panicked at .*\n(.*)", run.stdout)
-    return f"{seed[0]}: {complaint[1][:100]}" if seed and complaint else None
+    return f"{', '.join(failed)}: {complaint[1][:100]}" if failed and complaint else None
 
 
 def main() -> int:

@@ -204,10 +204,21 @@ impl World {
     }
 
     pub fn pass_until(&mut self, what: &str, limit: Nanos, is_done: impl Fn(&Self) -> bool) {
+        self.step_until(what, 20 * MILLISECOND, limit, is_done);
+    }
+
+    /// Stops within `step` of the moment at which `is_done` holds.
+    pub fn step_until(
+        &mut self,
+        what: &str,
+        step: Nanos,
+        limit: Nanos,
+        is_done: impl Fn(&Self) -> bool,
+    ) {
         let give_up_at = self.now() + limit;
         while !is_done(self) {
             assert!(self.now() < give_up_at, "{what} never ended");
-            self.pass(20 * MILLISECOND);
+            self.pass(step);
         }
     }
 

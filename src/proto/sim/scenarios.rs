@@ -83,9 +83,9 @@ fn an_owner_knows_after_one_trip_or_after_three() {
         let mut trips = |wishes, pause| {
             world.pass(pause);
             let (handover, submitted_at) = world.start(wishes);
-            while !world.has_arrived(handover) {
-                world.pass(MILLISECOND);
-            }
+            world.step_until("the hand-over", MILLISECOND, 10 * SECOND, |it| {
+                it.has_arrived(handover)
+            });
             let trips = (world.now() - submitted_at) / LATENCY;
             world.finish();
             trips
@@ -100,9 +100,10 @@ fn an_owner_knows_after_one_trip_or_after_three() {
 #[test]
 fn later_direct_writes_do_not_overtake_a_packed_one() {
     for mut world in worlds(10 * MILLISECOND, NARROW) {
-        let (packed, _) = world.start(write(Path::Packed, 64));
+        let (packed, submitted_at) = world.start(write(Path::Packed, 64));
         let mut later = Vec::new();
         while !world.has_arrived(packed) {
+            assert!(world.now() < submitted_at + 10 * SECOND, "the packed write never arrived");
             if later.iter().filter(|&&it| !world.has_arrived(it)).count() < 3 {
                 later.push(world.start(write(Path::Direct, 30)).0);
             }
@@ -180,9 +181,9 @@ fn a_writer_that_stands_still_after_cancelling_still_waits_for_the_owner() {
         let grace = world.tuning.grace;
         // The owner's copy has begun, and its worker loses its core before the copy can be stopped.
         world.start(write(Path::Local, 120));
-        while world.count("Normal copy") == 0 {
-            world.pass(5 * MICROSECOND);
-        }
+        world.step_until("the wait for a copy", 5 * MICROSECOND, SECOND, |it| {
+            it.count("Normal copy") > 0
+        });
         let stall = |world: &mut World, machine: usize, time: Nanos| {
             let (until, host) = (world.now() + time, world.hosts[machine].as_mut().unwrap());
             (host.thawed_at, host.node.stalled) = (until, (1, until));
