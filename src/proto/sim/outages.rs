@@ -55,6 +55,28 @@ fn a_write_fails_while_every_nic_is_dead_and_succeeds_once_they_are_back() {
 }
 
 #[test]
+fn a_write_that_follows_the_recovery_is_not_failed_by_an_earlier_try() {
+    let wishes = write(Path::Direct, 8);
+    for (step, mut world) in (1..).zip(worlds(MILLISECOND / 10, WIDE)) {
+        world.net.borrow_mut().data_links[OWNER] = [Link::Silent; NICS];
+        world.fail_a_transfer(wishes);
+        // This write starts tries whose probes are lost. It may fail, but the next one must not.
+        world.hand_over(OWNER, INITIATOR, wishes);
+        world.pass(step * world.tuning.nic_timeout / 8);
+
+        world.net.borrow_mut().data_links[OWNER] = [Link::Up; NICS];
+        world.is_calm = true;
+        world.start_from(INITIATOR, wishes);
+        // The calm gave that write no deadline, but it would also forbid the earlier one to fail.
+        world.is_calm = false;
+        let failures = world.count("transfer NicDown");
+        world.pass_until("the transfers", 10 * SECOND, |it| it.planned_transfers.is_empty());
+        assert!(world.count("transfer Ok") > 0, "step {step}");
+        assert!(world.count("transfer NicDown") <= failures + 1, "step {step}");
+    }
+}
+
+#[test]
 fn a_worker_that_stands_still_does_not_count_that_time_against_its_nics() {
     for mut world in worlds(MILLISECOND / 10, WIDE) {
         world.net.borrow_mut().data_links[OWNER] = [Link::Failing; NICS];
